@@ -1,0 +1,165 @@
+"""Reading and writing the `.edge` zip. Nothing in one is used before its signature and hash have been checked."""
+
+import hashlib
+import json
+import mmap
+import struct
+import zipfile
+import zlib
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from pydantic import ValidationError
+
+from device_runtime import tensors
+from device_runtime.bundle.manifest import FORMAT_VERSION, Manifest
+from device_runtime.errors import BundleError
+from device_runtime.files import replacing
+from device_runtime.schema import explain
+from device_runtime.tensors import Tensors
+
+MANIFEST = "manifest.json"
+SIGNATURE = "manifest.sig"
+TRAIN_CONFIG = "train_config.json"
+WEIGHTS = "weights.safetensors"
+FROZEN = "frozen.safetensors"
+SELF_TEST = "self_test.safetensors"
+
+MAX_UNPACKED_BYTES = 4 << 30
+MAX_MANIFEST_BYTES = 16 << 20
+MAX_FILES = 64
+
+_ALIGNMENT = 64
+_LOCAL_HEADER = struct.Struct("<26xHH")  # The fixed part, ending in the lengths of the name and the extra field.
+_ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError, struct.error)
+
+
+class Bundle:
+    """A verified bundle. Its tensors are views of the mapped file, so only the pages in use take memory."""
+
+    def __init__(self, path: Path | str, *, signer: str | None = None) -> None:
+        """Open and verify `path`. A key inside a bundle proves nothing, so pass the `signer` fingerprint to expect."""
+        self.path = Path(path)
+        try:
+            with self.path.open("rb") as file:
+                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                with zipfile.ZipFile(file) as archive:
+                    self._members = self._index(archive.infolist())
+                    self.manifest = self._verify_manifest(signer)
+                    self._verify_files(archive)
+        except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+            raise BundleError(f"cannot read {self.path}: {error.strerror}; check the path") from error
+        except (*_ZIP_FAULTS, OSError) as error:
+            raise self._damaged(f"it is not a whole bundle ({error})") from error
+
+    @property
+    def signer(self) -> str:
+        """The fingerprint of the key that signed it."""
+        return hashlib.sha256(bytes.fromhex(self.manifest.signer)).hexdigest()
+
+    @property
+    def train_config(self) -> dict[str, Any]:
+        return json.loads(bytes(self.read(TRAIN_CONFIG)))
+
+    @cached_property
+    def starting_weights(self) -> Tensors:
+        """Version 0 of every tensor that is not frozen."""
+        return self.read_tensors(WEIGHTS)
+
+    @cached_property
+    def frozen(self) -> Tensors:
+        return self.read_tensors(FROZEN)
+
+    def state_dict(self, weights: Tensors) -> Tensors:
+        """`weights` completed to every `state_dict` name: frozen tensors and tied names too."""
+        whole = self.frozen | weights
+        return {name: whole[spec.name] for spec in self.manifest.weights for name in (spec.name, *spec.aliases)}
+
+    def sizes(self) -> dict[str, int]:
+        """The bytes that each file takes in the bundle."""
+        return {name: member.compress_size for name, member in self._members.items()}
+
+    def read(self, name: str) -> bytes | memoryview:
+        if name not in self._members:
+            raise self._damaged(f"it has no {name}")
+        member = self._members[name]
+        start = member.header_offset + _LOCAL_HEADER.size
+        start += sum(_LOCAL_HEADER.unpack_from(self._map, member.header_offset))
+        packed = memoryview(self._map)[start : start + member.compress_size]
+        if member.compress_type == zipfile.ZIP_STORED:
+            return packed
+        return zlib.decompressobj(-zlib.MAX_WBITS).decompress(packed, member.file_size + 1)
+
+    def read_tensors(self, name: str) -> Tensors:
+        try:
+            return tensors.decode(self.read(name))
+        except ValueError as error:
+            raise self._damaged(f"{name} is unreadable ({error})") from error
+
+    def _index(self, members: list[zipfile.ZipInfo]) -> dict[str, zipfile.ZipInfo]:
+        if len(members) > MAX_FILES or sum(member.file_size for member in members) > MAX_UNPACKED_BYTES:
+            raise self._damaged(f"it is past the limit of {MAX_FILES} files and {MAX_UNPACKED_BYTES >> 30} GiB")
+        by_name = {member.filename: member for member in members}
+        for member in members:
+            name = member.filename
+            if by_name[name] is not member or name.startswith(".") or any(mark in name for mark in "/\\:"):
+                raise self._damaged(f"it holds a repeated or unsafe name, {name!r}")
+            limit = MAX_MANIFEST_BYTES if name in (MANIFEST, SIGNATURE) else MAX_UNPACKED_BYTES
+            if member.file_size > limit:
+                raise self._damaged(f"{name} is past the limit of {limit >> 20} MiB")
+            stored = member.compress_type == zipfile.ZIP_STORED and member.compress_size == member.file_size
+            if not stored and member.compress_type != zipfile.ZIP_DEFLATED:
+                raise self._damaged(f"{name} is neither stored nor deflated")
+        return by_name
+
+    def _verify_manifest(self, signer: str | None) -> Manifest:
+        text = bytes(self.read(MANIFEST))
+        try:
+            fields = json.loads(text)
+            key = bytes.fromhex(fields["signer"])
+            Ed25519PublicKey.from_public_bytes(key).verify(bytes(self.read(SIGNATURE)), text)
+        except (InvalidSignature, KeyError, TypeError, ValueError) as error:
+            raise self._damaged("its signature does not match its manifest") from error
+        if signer is not None and hashlib.sha256(key).hexdigest() != signer:
+            raise BundleError(f"{self.path} was not signed by the expected key, {signer}; get it from its publisher")
+        if (version := fields.get("format_version")) != FORMAT_VERSION:
+            raise BundleError(f"{self.path} has format {version}, and this release reads {FORMAT_VERSION}; upgrade it")
+        try:
+            return Manifest.model_validate(fields)
+        except ValidationError as error:
+            raise BundleError(f"{self.path} needs a newer release: in {MANIFEST}, {explain(error)}") from error
+
+    def _verify_files(self, archive: zipfile.ZipFile) -> None:
+        if strays := self._members.keys() ^ {MANIFEST, SIGNATURE, *self.manifest.files}:
+            raise self._damaged(f"its files differ from its manifest in {min(strays)}")
+        for name, expected in self.manifest.files.items():
+            digest = hashlib.sha256()
+            with archive.open(name) as file:  # Streamed, since reading the map would make all of it resident.
+                while chunk := file.read(1 << 20):
+                    digest.update(chunk)
+            if digest.hexdigest() != expected:
+                raise self._damaged(f"{name} does not match its hash")
+
+    def _damaged(self, reason: str) -> BundleError:
+        return BundleError(f"{self.path} is truncated or altered: {reason}; package it again, or fetch a fresh copy")
+
+
+def write_bundle(path: Path, manifest: Manifest, files: Mapping[str, bytes], key: Ed25519PrivateKey) -> None:
+    """Hash `files` into the manifest, sign it, and write everything. The same inputs give the same bytes."""
+    hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    text = manifest.replace(signer=key.public_key().public_bytes_raw().hex(), files=hashes).model_dump_json().encode()
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, content in {MANIFEST: text, SIGNATURE: key.sign(text), **files}.items():
+            member = zipfile.ZipInfo(name)
+            member.external_attr = 0o644 << 16
+            if name.endswith(".safetensors"):  # Stored and aligned, to be mapped in place.
+                zip64 = 20 if len(content) * 1.05 > zipfile.ZIP64_LIMIT else 0
+                padding = -(file.tell() + _LOCAL_HEADER.size + len(name) + 4 + zip64) % _ALIGNMENT
+                member.extra = struct.pack(f"<HH{padding}x", 0xD935, padding)  # Android's zipalign uses this tag.
+            else:
+                member.compress_type = zipfile.ZIP_DEFLATED
+            archive.writestr(member, content)

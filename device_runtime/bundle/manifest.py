@@ -1,0 +1,119 @@
+"""What a bundle says of itself: enough for a port in any language to fill the programs' slots and train."""
+
+from typing import Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from device_runtime.schema import Schema
+
+FORMAT_VERSION = 1
+
+DType = Literal["float32", "int64", "bool"]
+Shape = tuple[NonNegativeInt, ...]
+
+
+class Feature(Schema):
+    """One input of the model as a device stores it: per example, and before any transform."""
+
+    shape: tuple[PositiveInt, ...]
+    dtype: DType = "float32"
+    columns: tuple[str, ...] | None = None
+    """The columns of a table that are stacked, in this order, to make it."""
+    limit: PositiveInt | None = None
+    """If it indexes an embedding: every value must be at least 0 and below this."""
+
+
+class Label(Schema):
+    """The label as the loss takes it: per example, and before any transform."""
+
+    name: str
+    shape: Shape
+    dtype: DType
+    kind: Literal["index", "distribution", "binary", "value"]
+    """
+    - index: class numbers below `class_count`, or `ignore_index`. The predicted class is the largest along `class_axis`.
+    - distribution: a weight from 0 to 1 for each class along `class_axis`. Class numbers in the data become one-hot.
+    - binary: independent targets from 0 to 1. A prediction above `threshold` means 1.
+    - value: any finite numbers. There is no accuracy.
+    """
+    class_count: PositiveInt | None = None
+    class_axis: int = 1
+    """An axis of the batched predictions."""
+    ignore_index: int | None = None
+    threshold: float = 0.5
+
+
+class Weight(Schema):
+    """One tensor of the model, under its `state_dict` name."""
+
+    name: str
+    shape: Shape
+    dtype: DType
+    kind: Literal["shared", "buffer", "frozen"]
+    """
+    - shared: trained, sent back and stepped by the server optimizer.
+    - buffer: changed by the forward pass. Floats are sent back and averaged; integers stay as the host has them.
+    - frozen: read from the bundle and never sent in either direction.
+    """
+    aliases: tuple[str, ...] = ()
+    """Other `state_dict` names that are tied to it."""
+    non_negative: bool = False
+    """A variance, which noise must not push below zero."""
+
+    @property
+    def is_downloaded(self) -> bool:
+        return self.kind != "frozen"
+
+    @property
+    def is_uploaded(self) -> bool:
+        return self.is_downloaded and self.dtype == "float32"
+
+
+class Slot(Schema):
+    """One input or output of a program. A weight or state output feeds the input of the same role and name."""
+
+    role: Literal["weight", "state", "feature", "label", "hyperparameter", "random", "loss", "prediction"]
+    name: str
+    shape: tuple[NonNegativeInt | Literal["batch"], ...]
+    dtype: DType
+    initial: float = 0.0
+    """What a state input is filled with when a task starts. A random one takes fresh draws from [0, 1) every step."""
+
+    def shape_for(self, rows: int) -> tuple[int, ...]:
+        return tuple(rows if size == "batch" else size for size in self.shape)
+
+
+class Program(Schema):
+    """A pure function, compiled once for each engine with the same slots in the same order."""
+
+    files: dict[str, str]
+    """From engine to its file in the bundle."""
+    inputs: tuple[Slot, ...]
+    outputs: tuple[Slot, ...]
+    min_batch: PositiveInt
+    """2 where PyTorch refuses a single row, as BatchNorm does. A shorter batch is skipped."""
+    max_batch: PositiveInt
+
+
+class Manifest(Schema):
+    format_version: int = FORMAT_VERSION
+    name: str
+    features: dict[str, Feature]
+    label: Label
+    classes: tuple[str, ...] | None = None
+    """The text of each class number, where labels are text."""
+    weights: tuple[Weight, ...]
+    train: Program
+    evaluate: Program
+    lr: float
+    """The trainer's learning rate. The host sends the one to use with each task."""
+    component_types: tuple[str, ...]
+    """The types that a device must have to resolve the train config."""
+    signer: str = ""
+    """The Ed25519 public key, in hex."""
+    files: dict[str, str] = {}
+    """From every other file in the bundle to its SHA-256, in hex."""
+
+    @property
+    def engines(self) -> tuple[str, ...]:
+        return tuple(self.train.files)

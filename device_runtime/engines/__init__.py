@@ -1,0 +1,1 @@
+"""Stock inference runtimes, and the slot filling that makes them train."""

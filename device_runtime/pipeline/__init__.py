@@ -1,0 +1,1 @@
+"""One task on one device: filters, executor and the gate."""

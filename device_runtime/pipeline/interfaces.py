@@ -1,0 +1,155 @@
+"""What a component implements, with NVFlare's signatures.
+
+These are plain base classes, not abstract ones: NVFlare's examples subclass them without defining every method,
+and without calling `super().__init__()`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+
+from device_runtime.tensors import Array
+
+
+class DataKind(StrEnum):
+    WEIGHTS = "WEIGHTS"
+    WEIGHT_DIFF = "WEIGHT_DIFF"
+    """New minus old."""
+    METRICS = "METRICS"
+
+
+class DXO:
+    """A task's data on its way in or out: named NumPy arrays, and facts about them."""
+
+    def __init__(self, kind: str, data: dict[str, Any] | None = None, meta: dict[str, Any] | None = None) -> None:
+        self.kind = kind
+        self.data = {} if data is None else data
+        self.meta = {} if meta is None else meta
+
+
+class EventType(StrEnum):
+    BEFORE_TRAIN = "before_train"
+    """Data: the time, in seconds since the epoch."""
+    LOSS_GENERATED = "loss_generated"
+    """After each step. Data: a dict of `loss`, `epoch`, `iter`, and the `batch` as the `post` transforms left it."""
+    AFTER_TRAIN = "after_train"
+    """Data: the time, and the executor's unfiltered output."""
+
+
+class ContextKey(StrEnum):
+    RUNNER = "runner"
+    DATA_SOURCE = "data_source"
+    COMPONENTS = "components"
+    EVENT_HANDLERS = "event_handlers"
+    TASK_ID = "task_id"
+    TASK_NAME = "task_name"
+    TASK_DATA = "task_data"
+    EXECUTOR = "executor"
+    MODEL = "model"
+    RANDOMNESS = "randomness"
+
+
+class Signal:
+    """A request to stop, which also fires when its parent does."""
+
+    def __init__(self, parent: Signal | None = None) -> None:
+        self._parent = parent
+        self.reset()
+
+    def trigger(self, value: Any = True) -> None:
+        self.value = value
+        self._triggered = True
+
+    def reset(self, value: Any = None) -> None:
+        self.value = value
+        self._triggered = False
+
+    @property
+    def triggered(self) -> bool:
+        return self._triggered or (self._parent is not None and self._parent.triggered)
+
+
+class Context(dict[str, Any]):
+    """What a task's components share. Components outlive the task, so their per-task state belongs here."""
+
+    def fire_event(self, event_type: str, data: Any, abort_signal: Signal) -> None:
+        for handler in self.get(ContextKey.EVENT_HANDLERS) or ():
+            handler.handle_event(event_type, data, self, abort_signal)
+
+
+class Batch:
+    """Rows of examples. The input is one array, or a dict of arrays for a model with several features."""
+
+    _predictions: Array | None = None
+
+    def __init__(self, input: Any = None, label: Any = None, predictions: Array | None = None) -> None:
+        self._input, self._label, self._predictions = input, label, predictions
+
+    def get_input(self) -> Any:
+        return self._input
+
+    def get_label(self) -> Any:
+        return self._label
+
+    def get_predictions(self) -> Array | None:
+        """The model's output, which `post` transforms and handlers see; None before the step."""
+        return self._predictions
+
+
+def take(batch: Batch, rows: slice | Array) -> Batch:
+    """Some rows of a batch's input and label."""
+    inputs = batch.get_input()
+    picked = {name: array[rows] for name, array in inputs.items()} if isinstance(inputs, Mapping) else inputs[rows]
+    return Batch(picked, batch.get_label()[rows])
+
+
+class Dataset:
+    def size(self) -> int:
+        raise NotImplementedError
+
+    def get_next_batch(self, batch_size: int) -> Batch:
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        raise NotImplementedError
+
+    def batches(self, batch_size: int, shuffler: np.random.Generator | None = None) -> Iterator[Batch]:
+        """One epoch, whose last batch may be short. Override this to shuffle data that does not fit in memory."""
+        self.reset()
+        size = self.size()
+        starts = range(0, size, batch_size)
+        if shuffler is None:
+            yield from (self.get_next_batch(min(batch_size, size - start)) for start in starts)
+        elif size:
+            everything, order = self.get_next_batch(size), shuffler.permutation(size)
+            yield from (take(everything, order[start : start + batch_size]) for start in starts)
+
+
+class DataSource:
+    def get_dataset(self, dataset_type: str, ctx: Context) -> Dataset:
+        """The `"train"` or the `"test"` examples."""
+        raise NotImplementedError
+
+
+class Executor:
+    def execute(self, task_data: DXO, ctx: Context, abort_signal: Signal) -> DXO:
+        raise NotImplementedError
+
+
+class Filter:
+    def filter(self, data: DXO, ctx: Context, abort_signal: Signal) -> DXO:
+        return data
+
+
+class Transform:
+    def transform(self, batch: Batch, ctx: Context, abort_signal: Signal) -> Batch:
+        return batch
+
+
+class EventHandler:
+    def handle_event(self, event_type: str, event_data: Any, ctx: Context, abort_signal: Signal) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""What the host and a device say to each other."""

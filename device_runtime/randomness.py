@@ -1,0 +1,31 @@
+"""Where a task's random numbers come from: the operating system on a device, a seed in the emulator."""
+
+import hashlib
+import os
+
+import numpy as np
+
+
+class Randomness:
+    """Fresh entropy from the operating system on every call."""
+
+    def key(self, purpose: str) -> bytes:
+        """32 secret bytes, fit to key a cipher."""
+        return os.urandom(32)
+
+    def generator(self, purpose: str) -> np.random.Generator:
+        """For shuffling, dropout and augmentation. It is not cryptographic: never draw privacy noise from it."""
+        return np.random.default_rng(np.frombuffer(self.key(purpose), np.uint32))
+
+
+class SeededRandomness(Randomness):
+    """A pure function of its coordinates, such as (seed, version, device), and the purpose.
+
+    Asking twice for one purpose repeats the stream, so each use names its own.
+    """
+
+    def __init__(self, *coordinates: int | str) -> None:
+        self._coordinates = coordinates
+
+    def key(self, purpose: str) -> bytes:
+        return hashlib.sha256(repr((*self._coordinates, purpose)).encode()).digest()

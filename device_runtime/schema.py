@@ -1,0 +1,44 @@
+"""The base of every typed document: the job file, the manifest and the messages."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import PydanticCustomError
+
+from device_runtime.errors import suggest
+
+
+class Schema(BaseModel):
+    """Immutable, finite, and closed: an unknown key is an error with a hint, never ignored."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, value: Any) -> Any:
+        for key in value if isinstance(value, Mapping) else ():
+            if key not in cls.model_fields:
+                problem = f"unknown key {key!r}; {suggest(str(key), cls.model_fields)}"
+                raise PydanticCustomError("unknown_key", "{problem}", {"problem": problem})
+        return value
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed, unchecked."""
+        return self.model_copy(update=changes)
+
+
+def explain(error: ValidationError) -> str:
+    """The first fault as `place: problem`, in a user's words."""
+    fault = error.errors(include_url=False)[0]
+    place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"]).lstrip(".")
+    match fault["type"]:
+        case "missing":
+            problem = "is required; add it"
+        case "unknown_key" | "value_error":
+            problem = fault["msg"].removeprefix("Value error, ")
+        case "model_type" | "dict_type":
+            problem = f"should be a map of keys to values, not {fault['input']!r:.60}"
+        case _:
+            problem = f"{fault['msg'].removeprefix('Input ')}, not {fault['input']!r:.60}"
+    return f"{place}: {problem}" if place else problem

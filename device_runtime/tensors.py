@@ -1,0 +1,45 @@
+"""Named arrays, and their one form on disk and on the wire: safetensors."""
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Tensors = dict[str, Array]
+
+_DTYPES = {"F32": "<f4", "F64": "<f8", "F16": "<f2", "I64": "<i8", "I32": "<i4", "U8": "u1", "I8": "i1", "BOOL": "?"}
+
+
+def encode(tensors: Tensors) -> bytes:
+    # safetensors copies an array's memory as it lies, so a transposed view would be stored scrambled.
+    return safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in tensors.items()})
+
+
+def decode(content: bytes | memoryview) -> Tensors:
+    """Read-only views into `content`, which may be a memory map; the library's own reader would copy it.
+
+    Raises ValueError if `content` is not safetensors.
+    """
+    content = memoryview(content).toreadonly()
+    start = 8 + int.from_bytes(content[:8], "little")
+    try:
+        header = json.loads(bytes(content[8:start]))
+        header.pop("__metadata__", None)
+        return {name: _view(content[start:], **entry) for name, entry in header.items()}
+    except (AttributeError, KeyError, TypeError, RecursionError) as error:
+        raise ValueError(f"not a safetensors header ({error!r})") from error
+
+
+def _view(body: memoryview, dtype: str, shape: list[int], data_offsets: list[int]) -> Array:
+    begin, end = data_offsets
+    if not 0 <= begin <= end <= len(body) or min(shape, default=0) < 0:
+        raise ValueError("a tensor lies outside the file")
+    return np.frombuffer(body[begin:end], _DTYPES[dtype], math.prod(shape)).reshape(shape)
+
+
+def size_in_bytes(tensors: Tensors) -> int:
+    return sum(array.nbytes for array in tensors.values())

@@ -1,0 +1,1 @@
+"""Train a PyTorch model across phones whose data never leaves them."""

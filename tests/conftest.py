@@ -1,0 +1,27 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_home(tmp_path_factory):
+    """Keep the signing key and the cache out of the user's own folders."""
+    os.environ["EDGE_SDK_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Finds a file of outside data, which is kept beside the checkout, or skips the test."""
+
+    def find(name):
+        path = Path(__file__).resolve().parents[2] / "shared" / name
+        if not path.exists():
+            pytest.skip(f"needs {name}, which is outside data and not part of the project")
+        return path
+
+    return find
