@@ -1,0 +1,16 @@
+"""How a caller follows a run, since the emulator prints nothing."""
+
+from host.coordinator.records import RoundRecord
+
+
+class Observer:
+    """Override what you need. Every method is called on the thread that started the run."""
+
+    def stage(self, text: str) -> None:
+        """A step other than training has begun, such as "Compiling the model"."""
+
+    def started(self, version: int, rounds: int) -> None:
+        """Training goes from `version`, which is above 0 on a resume, up to `rounds`."""
+
+    def advanced(self, record: RoundRecord) -> None:
+        """A new version has been saved."""
