@@ -1,0 +1,200 @@
+"""A YAML or JSON file as plain values, with the line on which each was written."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from device_runtime.text import read_text
+from edge_sdk.job.errors import JobError
+
+MAX_MEBIBYTES = 1
+MAX_DEPTH = 64
+MAX_VALUES = 200_000
+"""Counted after YAML's aliases have been expanded."""
+
+Place = tuple[str | int, ...]
+"""The keys and indices that lead to a value."""
+
+_WORDS = (
+    {"": None, "~": None, "null": None}
+    | dict.fromkeys(("true", "yes", "on"), True)
+    | dict.fromkeys(("false", "no", "off"), False)
+)
+_INTEGER = re.compile(r"[-+]?[0-9]+(_[0-9]+)*")
+_FLOAT = re.compile(r"[-+]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?|\.inf|\.nan)", re.IGNORECASE)
+_JSON_TOKEN = re.compile(r'("(?:[^"\\]|\\.)*")(\s*:)?|[][{},\n]')
+_TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep, or contains itself; flatten it"
+
+
+@dataclass
+class Document:
+    origin: str
+    value: Any = None
+    lines: dict[Place, int] = field(default_factory=dict)
+    spellings: dict[Place, str] = field(default_factory=dict)
+    """How each of YAML's numbers and switches was typed, for keys that take text: `007`, `1.10` and `no` stay so."""
+
+    def fault(self, line: int, problem: str) -> JobError:
+        return JobError(f"{self.origin}, line {line}: {problem}")
+
+    def note_key(self, place: Place, line: int) -> None:
+        if place in self.lines:
+            raise self.fault(line, f"{place[-1]!r} is already given on line {self.lines[place]}; keep one")
+        self.lines[place] = line
+
+
+def read_document(path: Path) -> Document:
+    """The map of keys in a file: JSON if it is named so, and otherwise YAML."""
+    text = read_text(path, MAX_MEBIBYTES, JobError)
+    parse = parse_json if path.suffix.lower() == ".json" and text.strip() else parse_yaml
+    document = parse(text, str(path))
+    if document.value is None:
+        raise JobError(f"{path} is empty; write its keys and values in YAML or JSON")
+    if not isinstance(document.value, dict):
+        raise JobError(f"{path} should hold keys and their values, as in `key: value`, not {document.value!r:.60}")
+    return document
+
+
+def parse_json(text: str, origin: str) -> Document:
+    document = Document(origin)
+    try:
+        document.value = json.loads(text)
+    except json.JSONDecodeError as error:
+        fix = "check the commas, quotes and brackets there (JSON allows no comments and no comma after a last item)"
+        raise document.fault(error.lineno, f"not valid JSON at column {error.colno} ({error.msg}); {fix}") from None
+    except RecursionError:
+        raise JobError(f"{origin} {_TOO_DEEP}") from None
+    except ValueError:
+        raise JobError(f"{origin} holds a number with thousands of digits; shorten it") from None
+    _note_json_keys(text, document)
+    return document
+
+
+def _note_json_keys(text: str, document: Document) -> None:
+    """Walk text that is known to be valid, since the standard parser tells no positions and lets keys repeat."""
+    place: list[str | int] = []
+    line = 1
+    for token in _JSON_TOKEN.finditer(text):
+        if token[2]:
+            place[-1] = json.loads(token[1])
+            document.note_key(tuple(place), line)
+        elif token[0] in ("{", "["):
+            place.append("" if token[0] == "{" else 0)
+            if len(place) > MAX_DEPTH:
+                raise document.fault(line, _TOO_DEEP)
+        elif token[0] in ("}", "]"):
+            place.pop()
+        elif token[0] == "," and isinstance(place[-1], int):
+            place[-1] += 1
+        line += token[0].count("\n")
+
+
+def parse_yaml(text: str, origin: str) -> Document:
+    document = Document(origin)
+    try:
+        _refuse_deep_yaml(text, document)
+        root = yaml.compose(text, _Composer)
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_fault(error, text, document) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise document.fault(line, f"holds the control character {text[error.position]!r}; remove it") from None
+    document.value = None if root is None else _Builder(document).build(root, ())
+    return document
+
+
+def _refuse_deep_yaml(text: str, document: Document) -> None:
+    """Events come without recursion, so this stops early where the composer would run out of stack."""
+    depth = 0
+    for event in yaml.parse(text, _Composer):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise document.fault(event.start_mark.line + 1, _TOO_DEEP)
+
+
+def _syntax_fault(error: yaml.MarkedYAMLError, text: str, document: Document) -> JobError:
+    mark, start = error.problem_mark, error.context_mark
+    assert mark is not None
+    fixes = {"\t": "use spaces, not tabs", "@": 'put the reference in quotes, as in "@name"'}
+    fix = fixes.get(text[mark.index : mark.index + 1], "check the indentation, colons, quotes and brackets")
+    context = f"{error.context} from line {start.line + 1}, " if start and start.line != mark.line else ""
+    return document.fault(mark.line + 1, f"not valid YAML ({context}{error.problem}); {fix}")
+
+
+class _Composer(yaml.BaseLoader):
+    """Leaves the meaning of plain values to `_plain_value`: YAML 1.1 reads `1e-3` as text and `010` as eight."""
+
+    def resolve(self, kind: type, value: str, implicit: Any) -> str:
+        return "plain" if kind is yaml.ScalarNode and implicit[0] else "untagged"
+
+
+def _plain_value(text: str) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if _INTEGER.fullmatch(text) and len(text) < 100:
+        return int(text)
+    if _FLOAT.fullmatch(text):
+        return float(text.replace(".", "") if text[-1].isalpha() else text)
+    return text
+
+
+class _Builder:
+    """Turns nodes into values. Each alias becomes a copy, so that an override changes one place only."""
+
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._count = 0
+
+    def build(self, node: yaml.Node, place: Place, depth: int = 0) -> Any:
+        self._check(node, depth)
+        if isinstance(node, yaml.MappingNode):
+            return {
+                key: self.build(item, (*place, key), depth + 1)
+                for key, item in self._entries(node, place, depth).items()
+            }
+        if isinstance(node, yaml.SequenceNode):
+            self._document.lines.update(((*place, index), _line(item)) for index, item in enumerate(node.value))
+            return [self.build(item, (*place, index), depth + 1) for index, item in enumerate(node.value)]
+        value = _plain_value(node.value) if node.tag == "plain" else node.value
+        if isinstance(value, int | float):
+            self._document.spellings[place] = node.value
+        return value
+
+    def _check(self, node: yaml.Node, depth: int) -> None:
+        self._count += 1
+        if self._count > MAX_VALUES:
+            raise self._document.fault(_line(node), f"expands to over {MAX_VALUES:,} values; use fewer aliases")
+        if depth > MAX_DEPTH:
+            raise self._document.fault(_line(node), _TOO_DEEP)
+        if node.tag not in ("plain", "untagged", "tag:yaml.org,2002:str"):
+            raise self._document.fault(_line(node), f"the tag {node.tag!r} is not supported; write a plain value")
+
+    def _entries(self, node: yaml.Node, place: Place, depth: int) -> dict[str, yaml.Node]:
+        """A map's own entries, over those that `<<` merges into it."""
+        self._check(node, depth)
+        if not isinstance(node, yaml.MappingNode):
+            raise self._document.fault(_line(node), "`<<` merges maps only; give it an alias of one")
+        merged: dict[str, yaml.Node] = {}
+        own = Document(self._document.origin)
+        for key, item in node.value:
+            self._check(key, depth)
+            if not isinstance(key, yaml.ScalarNode):
+                raise self._document.fault(
+                    _line(key), "a key should be a word, not a list or a map; check the brackets"
+                )
+            own.note_key((*place, key.value), _line(key))
+            if key.value == "<<":
+                for source in item.value if isinstance(item, yaml.SequenceNode) else [item]:
+                    merged = self._entries(source, place, depth + 1) | merged
+            else:
+                merged[key.value] = item
+        self._document.lines |= own.lines
+        return merged
+
+
+def _line(node: yaml.Node) -> int:
+    return node.start_mark.line + 1

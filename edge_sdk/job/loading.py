@@ -1,0 +1,145 @@
+"""From a job file, keywords and overrides to one checked Job."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from device_runtime.schema import explain
+from edge_sdk.job.documents import Document, Place, read_document
+from edge_sdk.job.errors import JobError
+from edge_sdk.job.overrides import assigned, merged, parse_override
+from edge_sdk.job.paths import anchored
+from edge_sdk.job.settings import DataSettings, Job, JobKeys, ModelSettings, Partition
+
+_DEFAULT_TRAIN = {
+    "components": [{"type": "Trainer.DLTrainer", "name": "trainer", "args": {}}],
+    "executors": {"*": "@trainer"},
+}
+_TEXT_PLACES = {("name",), ("classes",), ("data", "label"), ("data", "client"), ("data", "features")}
+_REMOVABLE = {key for schema in (JobKeys, ModelSettings, DataSettings, Partition) for key in schema.model_fields}
+
+
+def load_job(source: str | Path | None, keywords: Mapping[str, Any] = {}, overrides: Sequence[str] = ()) -> Job:
+    """The job in the file `source`, if any, under `keywords` and then under `overrides`, each `key=value`.
+
+    Paths in the file and in overrides start from the file's folder, and those in keywords from the working folder.
+    """
+    if not isinstance(source, str | Path | None):
+        raise JobError(f"a job is a file's path, not a {type(source).__name__}; pass its keys as keywords")
+    draft = _Draft(None if source is None else Path(source))
+    draft.merge({key: value for key, value in keywords.items() if value is not None})
+    for override in overrides:
+        draft.override(override)
+    return draft.finish()
+
+
+class _Draft:
+    """A job's keys while they can still change, and where each came from."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._file = Document("the job", {}) if path is None else read_document(path)
+        self._folder = Path.cwd() if path is None else path.absolute().parent
+        self._default_name = "job" if path is None else path.stem
+        self._train_origin = f"{self._file.origin}: train"
+        self._keys = anchored(_with_text_as_typed(self._file, ()), self._folder)
+        self._changes: list[tuple[Place, str]] = []
+
+    def merge(self, keywords: Mapping[str, Any]) -> None:
+        if isinstance(keywords.get("model"), Mapping):
+            self._expand_model()
+        self._keys = merged(self._keys, anchored(keywords, Path.cwd()))
+        for key, value in keywords.items():
+            places = [(key, inner) for inner in value] if isinstance(value, Mapping) else [(key,)]
+            self._changes += [(place, f"the keyword {key}") for place in places]
+
+    def override(self, text: str) -> None:
+        place, document = parse_override(text)
+        if len(place) > 1 and place[0] == "model":
+            self._expand_model()
+        if len(place) > 1 and place[0] == "train":
+            self._expand_train()
+        value = _with_text_as_typed(document, place)
+        self._keys = anchored(assigned(self._keys, place, value, document.origin), self._folder)
+        self._changes.append((place, document.origin))
+
+    def finish(self) -> Job:
+        self._expand_model()
+        self._expand_train()
+        try:
+            keys = JobKeys.model_validate({"name": self._default_name} | _without_nulls(self._keys))
+        except ValidationError as error:
+            raise JobError(f"{self._source_of(_place_of(error))}: {explain(error)}") from None
+        fields = dict(keys) | {"train": _as_json(keys.train, self._train_origin)}
+        return Job.model_construct(**fields, origin=self._file.origin, train_origin=self._train_origin)
+
+    def _expand_model(self) -> None:
+        if not isinstance(self._keys.get("model"), Mapping | None):
+            self._keys["model"] = {"build": self._keys["model"]}
+
+    def _expand_train(self) -> None:
+        train = self._keys.get("train")
+        if train is None:
+            self._keys["train"] = _DEFAULT_TRAIN
+        elif isinstance(train, Path):
+            try:
+                self._keys["train"] = read_document(train).value
+            except JobError as error:
+                raise JobError(f"{self._source_of(('train',))}: train: {error}") from None
+            self._train_origin = str(train)
+
+    def _source_of(self, place: Place) -> str:
+        """The override, keyword or line that is to blame for the value at `place`."""
+        steps = tuple(map(str, place))
+        for changed, origin in reversed(self._changes):
+            if steps and steps[: len(changed)] == changed[: len(steps)]:
+                return origin
+        while place and place not in self._file.lines:
+            place = place[:-1]
+        return f"{self._file.origin}, line {self._file.lines[place]}" if place else self._file.origin
+
+
+def _with_text_as_typed(document: Document, root: Place) -> Any:
+    """The value of a document that belongs at `root`, with numbers and switches as typed where the job wants text."""
+    value = document.value
+    for place, spelling in document.spellings.items():
+        whole = (*root, *place)
+        if whole in _TEXT_PLACES or whole[:-1] in _TEXT_PLACES:
+            value = _put(value, place, spelling)
+    return value
+
+
+def _put(tree: Any, place: Place, text: str) -> Any:
+    if not place:
+        return text
+    tree[place[0]] = _put(tree[place[0]], place[1:], text)
+    return tree
+
+
+def _without_nulls(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """A key with no value is a key left out, which is how an override removes one."""
+    return {
+        key: _without_nulls(value) if key in ("model", "data", "partition") and isinstance(value, Mapping) else value
+        for key, value in keys.items()
+        if value is not None or key not in _REMOVABLE
+    }
+
+
+def _place_of(error: ValidationError) -> Place:
+    """Where the first fault lies. An unknown key is reported at the map that holds it, so look inside."""
+    fault = error.errors()[0]
+    keys = fault["input"] if fault["type"] == "unknown_key" else ()
+    return (*fault["loc"], *(key for key in keys if fault["msg"].startswith(f"unknown key {key!r};")))
+
+
+def _as_json(config: dict[str, Any], origin: str) -> dict[str, Any]:
+    """A copy of the train config as devices will get it."""
+    try:
+        return json.loads(json.dumps(config, default=lambda value: value.tolist()))
+    except (AttributeError, TypeError, ValueError, RecursionError) as error:
+        raise JobError(
+            f"{origin}: goes to devices as JSON, so it can hold only text, numbers, lists and maps ({error}); "
+            "name your own classes by type, and list them under plugins"
+        ) from None

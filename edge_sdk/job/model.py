@@ -1,0 +1,76 @@
+"""Building the job's model."""
+
+from __future__ import annotations
+
+import inspect
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from device_runtime.errors import suggest
+from edge_sdk.job.errors import JobError
+from edge_sdk.job.settings import Job
+from edge_sdk.job.user_code import blamed, imported
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def build_model(job: Job) -> nn.Module:
+    """Run the job's `model` under its seed, leaving the caller's random numbers as they were."""
+    build, context = job.model.build, f"{job.origin}: model"
+    with ExitStack() as stack:
+        if isinstance(build, str):
+            source, _, name = build.rpartition(":")
+            with blamed(context, source), _seeded(job.seed):
+                build = _attribute(stack.enter_context(imported(source)), name, source)
+        # Seeded again, since a module draws numbers only the first time that it is imported.
+        with blamed(context, _definition(build)), _seeded(job.seed):
+            return _call(build, job.model.args)
+
+
+def _attribute(owner: Any, dotted_name: str, source: str) -> Any:
+    for name in dotted_name.split("."):
+        if not hasattr(owner, name):
+            known = [key for key in dir(owner) if not key.startswith("_") and callable(getattr(owner, key, None))]
+            raise JobError(f"{source} defines no {name!r}; {suggest(name, known) if known else 'define it'}")
+        owner = getattr(owner, name)
+    return owner
+
+
+def _call(build: Any, args: dict[str, Any]) -> nn.Module:
+    from torch import nn
+
+    if isinstance(build, nn.Module):
+        if args:
+            raise JobError("args cannot be given to a model that is already built; remove them, or name a function")
+        return build
+    model = build(**args)
+    if not isinstance(model, nn.Module):
+        returned = "nothing" if model is None else f"a {type(model).__name__}"
+        raise JobError(f"{_definition(build)}: the build returned {returned}; return a torch.nn.Module")
+    return model
+
+
+def _definition(build: Any) -> str:
+    code = getattr(build.__init__ if inspect.isclass(build) else build, "__code__", None)
+    return f"{code.co_filename}, line {code.co_firstlineno}" if code else f"{build!r:.60}"
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    import torch
+
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

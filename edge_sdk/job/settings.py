@@ -1,0 +1,177 @@
+"""The keys of a job, and what each may hold."""
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, field_validator, model_validator
+
+from device_runtime.bundle.manifest import DType, Feature
+from device_runtime.schema import Schema
+from edge_sdk.emulator.settings import EmulatorSettings
+from host.coordinator import Federation
+
+Plugin = str | Mapping[str, type]
+"""A file's absolute path, a module's name, or a COMPONENTS dict."""
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"should be a number, not {str(value).lower()}")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    """A single item may stand for a list of one. A set is refused, since its order varies between runs."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, set | frozenset):
+        raise ValueError("should be a list, not a set")
+    return value if isinstance(value, list | tuple | range) else [value]
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, int | float) else value
+
+
+def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
+    if not names:
+        raise ValueError("is empty; list at least one, or remove it")
+    [(name, count)] = Counter(names).most_common(1)
+    if count > 1:
+        raise ValueError(f"lists {name!r} more than once; keep one")
+    return names
+
+
+def _data_source(value: Any) -> Any:
+    if isinstance(value, str | Path) and value:
+        return Path(value)
+    if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
+        return value
+    raise ValueError(f"should be a file's path or, from Python, a dict of arrays by name, not {value!r:.60}")
+
+
+def _plugin(value: Any) -> Any:
+    if isinstance(value, ModuleType):
+        if not isinstance(getattr(value, "COMPONENTS", None), Mapping):
+            raise ValueError(f"module {value.__name__} has no COMPONENTS; add a dict of type name to class")
+        value = value.COMPONENTS
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, str) and value:
+        return value
+    raise ValueError(f"should be a .py file, a module or a dict of type name to class, not {value!r:.60}")
+
+
+Count = Annotated[int, BeforeValidator(_not_a_switch), Field(gt=0, lt=2**31)]
+Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+Names = Annotated[tuple[Text, ...], BeforeValidator(_listed), AfterValidator(_distinct)]
+Source = Annotated[Path | Mapping[str, Any], PlainValidator(_data_source)]
+
+
+class ModelSettings(Schema):
+    build: Any
+    """`file.py:callable` with an absolute path, `package.module:callable`, a live callable or a live module."""
+    args: dict[str, Any] = {}
+    output: str | int | None = None
+    """Which output to train on, where the model returns several."""
+
+    @field_validator("build")
+    @classmethod
+    def _names_a_callable(cls, build: Any) -> Any:
+        if isinstance(build, str):
+            where, _, name = build.rpartition(":")
+            if where and all(part.isidentifier() for part in name.split(".")):
+                return build
+        elif callable(build):
+            return build
+        shown = Path(build).name if isinstance(build, str) else build
+        raise ValueError(
+            f"should name a file and the function that builds the model, as in model.py:build, not {shown!r:.60}"
+        )
+
+
+class InputSettings(Schema):
+    """One input, or the label, per example. Where the job has data, a key that is left out follows the data."""
+
+    shape: Annotated[tuple[Count, ...], BeforeValidator(_listed)] = ()
+    dtype: DType = "float32"
+
+    def over(self, inferred: Feature) -> Feature:
+        return inferred.replace(**self.model_dump(exclude_unset=True))
+
+
+class Partition(Schema):
+    type: Literal["iid", "dirichlet", "shards"]
+    clients: Count
+    alpha: Annotated[float, BeforeValidator(_not_a_switch), Field(gt=0)] = 0.5
+    per_client: Count = 2
+
+    @model_validator(mode="after")
+    def _has_only_its_own_keys(self) -> Self:
+        for key, owner in ("alpha", "dirichlet"), ("per_client", "shards"):
+            if key in self.model_fields_set and self.type != owner:
+                raise ValueError(f"{key} belongs to type {owner}, not {self.type}; remove it or change the type")
+        return self
+
+
+class DataSettings(Schema):
+    path: Source
+    features: Names | None = None
+    label: Text = "y"
+    client: Text | None = None
+    partition: Partition | None = None
+    test_path: Source | None = None
+    test_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+
+    @model_validator(mode="after")
+    def _says_one_thing(self) -> Self:
+        if self.client is None and self.partition is None:
+            raise ValueError(
+                "does not say which device has each row; add client (the array or column that names it) "
+                "or a partition, such as {type: iid, clients: 100}"
+            )
+        for one, other in ("client", "partition"), ("test_path", "test_fraction"):
+            if getattr(self, one) is not None and getattr(self, other) is not None:
+                raise ValueError(f"has both {one} and {other}; remove one, or set it to null")
+        if self.label in (self.features or ()):
+            raise ValueError(f"{self.label!r} is both the label and a feature; remove it from features")
+        return self
+
+
+class JobKeys(Schema):
+    """What the user wrote, once its paths are absolute and its train config has been read."""
+
+    name: Text
+    model: ModelSettings
+    train: dict[str, Any]
+    seed: Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0, lt=2**63)] = 0
+    plugins: Annotated[tuple[Annotated[Plugin, PlainValidator(_plugin)], ...], BeforeValidator(_listed)] = ()
+    inputs: dict[str, InputSettings] | None = None
+    classes: Names | None = None
+    data: DataSettings | None = None
+    federation: Federation = Field(default_factory=Federation)
+    emulator: EmulatorSettings = Field(default_factory=EmulatorSettings)
+
+    @model_validator(mode="after")
+    def _has_shapes(self) -> Self:
+        for name, declared in (self.inputs or {}).items():
+            if self.data is None and name != self.label_name and "shape" not in declared.model_fields_set:
+                raise ValueError(f"inputs.{name}.shape: is required, since the job has no data; add it")
+        return self
+
+    @property
+    def label_name(self) -> str:
+        return self.data.label if self.data else "y"
+
+
+class Job(JobKeys):
+    origin: str
+    """What messages call the job: its file, or "the job"."""
+    train_origin: str
+    """What messages call the train config."""
+
+    @property
+    def train_config(self) -> dict[str, Any]:
+        return self.train

@@ -1,0 +1,100 @@
+"""Running the user's own Python files, and saying where they went wrong."""
+
+import hashlib
+import importlib
+import pkgutil
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+
+from device_runtime.text import open_file
+from edge_sdk.job.errors import JobError
+
+_OUR_PACKAGES = ("device_runtime", "edge_sdk", "exporters", "host")
+_OUR_FOLDERS = [Path(__file__).parents[2] / package for package in _OUR_PACKAGES]
+
+
+@contextmanager
+def blamed(context: str, fallback: str) -> Iterator[None]:
+    """Turn whatever the user's code raises into one message, at its own line or else at `fallback`."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if isinstance(error, JobError):
+            raise JobError(f"{context}: {error}") from error.__cause__
+        raise JobError(f"{context}: {_line_of(error) or fallback}: {_describe(error)}") from error
+
+
+def _line_of(error: BaseException) -> str | None:
+    places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    if isinstance(error, SyntaxError) and error.filename:
+        places.append((error.filename, error.lineno))
+    return next((f"{file}, line {line}" for file, line in reversed(places) if not _is_library(file)), None)
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, SystemExit):
+        return f'the code exits, with {error.code!r}; move scripts under `if __name__ == "__main__":`'
+    return f"{type(error).__name__}: {error.msg if isinstance(error, SyntaxError) else error}"
+
+
+def _is_library(file: str) -> bool:
+    path = Path(file)
+    if file.startswith("<frozen") or {"site-packages", "dist-packages"} & set(path.parts):
+        return True
+    return any(path.is_relative_to(folder) for folder in (sysconfig.get_path("stdlib"), *_OUR_FOLDERS))
+
+
+@contextmanager
+def imported(source: str) -> Iterator[ModuleType]:
+    """An installed module, or a `.py` file run afresh, which can import its siblings until the block ends."""
+    if not source.endswith(".py"):
+        yield importlib.import_module(source)
+        return
+    path = Path(source)
+    with open_file(path, JobError) as file:
+        code = compile(file.read(), source, "exec", dont_inherit=True)
+    root = next((folder for folder in path.parents if not (folder / "__init__.py").exists()), path.parent)
+    # Dataclasses look their module up by name. The hash keeps two files of one name apart.
+    module = ModuleType(f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}")
+    module.__file__, module.__package__ = source, ".".join(path.parent.relative_to(root).parts)
+    sys.modules[module.__name__] = module
+    with _private_imports([str(path.parent), str(root)]):
+        exec(code, vars(module))
+        yield module
+
+
+@contextmanager
+def _private_imports(folders: list[str]) -> Iterator[None]:
+    """Let `folders` supply modules for a while, unmixed with namesakes that another job or the caller imported."""
+    importlib.invalidate_caches()
+    names = {module.name for module in pkgutil.iter_modules(folders)}
+    names |= {entry.name for folder in folders for entry in Path(folder).glob("*/") if entry.name.isidentifier()}
+    hidden = _forget(names)
+    # Bytecode is trusted by size and by the second, so it would hide a quick edit.
+    wrote_no_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    sys.path[:0] = folders
+    try:
+        yield
+    finally:
+        _forget(names)
+        sys.modules.update(hidden)
+        sys.dont_write_bytecode = wrote_no_bytecode
+        for folder in folders:
+            if folder in sys.path:
+                sys.path.remove(folder)
+
+
+def _forget(names: set[str]) -> dict[str, ModuleType]:
+    """Take the user's modules of these names, and their submodules, out of `sys.modules`."""
+    theirs = {name for name in names - {"__main__"} if name in sys.modules and _is_users(sys.modules[name])}
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in theirs}
+
+
+def _is_users(module: ModuleType) -> bool:
+    file = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), None)
+    return file is not None and not _is_library(file)
