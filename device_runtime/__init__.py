@@ -1,1 +1,52 @@
 """All that a device runs. It needs NumPy and ONNX Runtime, and never torch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from device_runtime.errors import ConfigError, EdgeError
+
+if TYPE_CHECKING:
+    from device_runtime.config import ComponentResolver, process_train_config
+    from device_runtime.pipeline.interfaces import (
+        DXO,
+        Batch,
+        Context,
+        Dataset,
+        DataSource,
+        EventHandler,
+        EventType,
+        Executor,
+        Filter,
+        Signal,
+        Transform,
+    )
+
+__all__ = [
+    "DXO",
+    "Batch",
+    "ComponentResolver",
+    "ConfigError",
+    "Context",
+    "DataSource",
+    "Dataset",
+    "EdgeError",
+    "EventHandler",
+    "EventType",
+    "Executor",
+    "Filter",
+    "Signal",
+    "Transform",
+    "process_train_config",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Every command imports `device_runtime.errors`, and so this file, which must not cost it NumPy.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = "config" if name in ("ComponentResolver", "process_train_config") else "pipeline.interfaces"
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

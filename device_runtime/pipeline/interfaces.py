@@ -22,6 +22,16 @@ class DataKind(StrEnum):
     METRICS = "METRICS"
 
 
+class MetaKey(StrEnum):
+    LR = "lr"
+    """On the way in: the learning rate that the host sent."""
+    MODEL_VERSION = "model_version"
+    EXAMPLES = "examples"
+    """On the way out: how many examples were used, or None to keep that from the host."""
+    STATS = "stats"
+    """On the way out: named numbers for the host's history."""
+
+
 class DXO:
     """A task's data on its way in or out: named NumPy arrays, and facts about them."""
 

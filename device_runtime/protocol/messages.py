@@ -21,7 +21,11 @@ class Report(Schema):
 
     ticket: str
     outcome: Literal["done", "failed", "aborted", "declined"]
-    """Only `done` comes with tensors. `declined`: the device's privacy budget is spent, so it will not train again."""
+    """Only `done` comes with tensors.
+
+    `declined`: the device's privacy terms forbid this kind of task, now and later. Its budget for training is spent,
+    or it was asked for metrics, which would leave without noise.
+    """
     examples: NonNegativeInt | None = None
     """Withheld under differential privacy, where every update weighs the same."""
     stats: dict[str, float] = {}

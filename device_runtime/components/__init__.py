@@ -1,0 +1,30 @@
+"""The component types that every device has."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from device_runtime.components.compiled import COMPILED_FAMILIES, CompiledResolver
+from device_runtime.components.stats import StatsKeeper, uncovered_by_privacy
+from device_runtime.components.trainer import DLTrainer, find_trainer
+from device_runtime.components.transforms import Crop, Flip, Normalize, Rotate
+from device_runtime.privacy import DPFilter
+
+__all__ = ["DLTrainer", "find_trainer", "registry", "uncovered_by_privacy"]
+
+_BUILT_IN = {
+    "Trainer.DLTrainer": DLTrainer,
+    "Transform.rotate": Rotate,
+    "Transform.normalize": Normalize,
+    "Transform.normalise": Normalize,
+    "Transform.flip": Flip,
+    "Transform.crop": Crop,
+    "Filter.DP": DPFilter,
+    "Handler.StatsKeeper": StatsKeeper,
+    **{f"{family}.*": CompiledResolver for family in COMPILED_FAMILIES},
+}
+
+
+def registry(extra: Mapping[str, type] | None = None) -> dict[str, Any]:
+    """The built-in types, and over them an app's own. Its optimizers and losses are for the packager alone."""
+    own = {key: maker for key, maker in (extra or {}).items() if key.partition(".")[0] not in COMPILED_FAMILIES}
+    return _BUILT_IN | own

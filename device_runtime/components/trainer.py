@@ -1,0 +1,134 @@
+"""`Trainer.DLTrainer`: epochs of the bundle's compiled step over a device's own examples."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from device_runtime.components.compiled import Loss, Optimizer
+from device_runtime.config import TrainConfig
+from device_runtime.config.arguments import flag, number, whole_number, wrong
+from device_runtime.config.roles import has_method
+from device_runtime.errors import ConfigError, suggest
+from device_runtime.pipeline.interfaces import (
+    DXO,
+    Batch,
+    Context,
+    ContextKey,
+    DataKind,
+    Dataset,
+    EventType,
+    Executor,
+    MetaKey,
+    Signal,
+    Transform,
+)
+from device_runtime.tensors import Array
+
+DEFAULT_LR = 0.01
+
+
+class DLTrainer(Executor):
+    def __init__(
+        self,
+        epoch: int = 1,
+        lr: float | None = None,
+        batch_size: int = 32,
+        shuffle: bool = True,
+        optimizer: Optimizer | None = None,
+        loss: Loss | None = None,
+        transforms: Sequence[Transform] | Mapping[str, Sequence[Transform]] | None = None,
+    ) -> None:
+        self.epoch = whole_number("epoch", epoch, 1, 100_000)
+        self.batch_size = whole_number("batch_size", batch_size, 1)
+        self.shuffle = flag("shuffle", shuffle)
+        self.optimizer = Optimizer("Optimizer.SGD", "optimizer") if optimizer is None else optimizer
+        self.loss = Loss("Loss.CrossEntropyLoss", "loss") if loss is None else loss
+        if not isinstance(self.optimizer, Optimizer):
+            raise wrong("optimizer", 'a reference ("@name") to an Optimizer.* component', optimizer)
+        if not isinstance(self.loss, Loss):
+            raise wrong("loss", 'a reference ("@name") to a Loss.* component', loss)
+        if lr is None:
+            self.lr = number(f"{self.optimizer.name}.lr", self.optimizer.args.get("lr", DEFAULT_LR), 0)
+        else:
+            self.lr = number("lr", lr, 0)
+        self.pre, self.post = _read_transforms(transforms)
+
+    def prepare(self, batch: Batch, ctx: Context, abort_signal: Signal) -> Batch:
+        """The batch as the model gets it."""
+        return _apply(self.pre, batch, ctx, abort_signal)
+
+    def conclude(self, batch: Batch, predictions: Array, ctx: Context, abort_signal: Signal) -> Batch:
+        """A prepared batch and its predictions, as handlers and metrics see them."""
+        return _apply(self.post, Batch(batch.get_input(), batch.get_label(), predictions), ctx, abort_signal)
+
+    def execute(self, task_data: DXO, ctx: Context, abort_signal: Signal) -> DXO:
+        model, received = ctx[ContextKey.MODEL], task_data.data
+        dataset = ctx[ContextKey.DATA_SOURCE].get_dataset("train", ctx)
+        draws = ctx[ContextKey.RANDOMNESS].generator("train")
+        training = model.train(received, task_data.meta.get(MetaKey.LR, self.lr), draws)
+        has_stepped = False
+        for epoch, index, rows in self._schedule(dataset, draws):
+            if abort_signal.triggered:
+                break
+            batch = self.prepare(rows, ctx, abort_signal)
+            if (outcome := training.step(batch)) is not None:
+                has_stepped = True
+                seen = self.conclude(batch, outcome.predictions, ctx, abort_signal)
+                event = {"loss": outcome.loss, "epoch": epoch, "iter": index, "batch": seen}
+                ctx.fire_event(EventType.LOSS_GENERATED, event, abort_signal)
+
+        trained = training.weights()
+        names = [weight.name for weight in model.manifest.weights if weight.is_uploaded]
+        update = {name: np.asarray(trained[name] - received[name]) for name in names}
+        return DXO(DataKind.WEIGHT_DIFF, update, {MetaKey.EXAMPLES: dataset.size() if has_stepped else 0})
+
+    def _schedule(self, dataset: Dataset, draws: np.random.Generator) -> Iterator[tuple[int, int, Batch]]:
+        for epoch in range(self.epoch):
+            for index, batch in enumerate(dataset.batches(self.batch_size, draws if self.shuffle else None)):
+                yield epoch, index, batch
+
+
+def find_trainer(config: TrainConfig) -> DLTrainer:
+    """The trainer whose loss, optimizer and transforms the bundle is compiled for."""
+    executor = config.find_executor("train")
+    if executor is None:
+        tasks = f" (it has {', '.join(map(repr, config.executors))})" if config.executors else ""
+        raise ConfigError(f'executors: none takes the task "train"{tasks}; add "train": "@name", naming the trainer')
+    if isinstance(executor, DLTrainer):
+        return executor
+    trainers = {name: each for name, each in config.objects.items() if isinstance(each, DLTrainer)}
+    if len(trainers) > 1:
+        raise ConfigError(f"a bundle holds one training step, and {', '.join(trainers)} each describe one; keep one")
+    return next(iter(trainers.values()), None) or DLTrainer()
+
+
+def _read_transforms(transforms: Any) -> tuple[list[Transform], list[Transform]]:
+    if not isinstance(transforms, Mapping):
+        return _read_stage("transforms", transforms), []
+    for key in transforms:
+        if key not in ("pre", "post"):
+            raise ConfigError(f"`transforms` has an unknown key {key!r}; {suggest(str(key), ('pre', 'post'))}")
+    return _read_stage("transforms.pre", transforms.get("pre")), _read_stage("transforms.post", transforms.get("post"))
+
+
+def _read_stage(name: str, stage: Any) -> list[Transform]:
+    if stage is None:
+        return []
+    if not isinstance(stage, list | tuple):
+        raise wrong(name, 'a list of references, as in ["@name"]', stage)
+    for index, transform in enumerate(stage):
+        if not has_method(transform, "transform"):
+            raise wrong(f"{name}[{index}]", 'a reference ("@name") to a Transform', transform)
+    return list(stage)
+
+
+def _apply(transforms: Sequence[Transform], batch: Batch, ctx: Context, abort_signal: Signal) -> Batch:
+    for transform in transforms:
+        before, batch = batch, transform.transform(batch, ctx, abort_signal)
+        if not isinstance(batch, Batch):
+            raise ConfigError(f"{type(transform).__name__}.transform() returned {batch!r:.60}; return a Batch")
+        # NVFlare's batches have no predictions, so a transform written for it would drop them.
+        if batch.get_predictions() is None and before.get_predictions() is not None:
+            batch = Batch(batch.get_input(), batch.get_label(), before.get_predictions())
+    return batch

@@ -1,0 +1,78 @@
+"""The last thing between a task and the network. It builds the answer from what is allowed, and drops the rest."""
+
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from device_runtime.bundle.manifest import Manifest
+from device_runtime.pipeline.interfaces import DXO, DataKind, MetaKey
+from device_runtime.protocol.messages import Report
+from device_runtime.tensors import Tensors
+
+MAX_STATS = 64
+MAX_STAT_NAME = 64
+MAX_ERROR_TEXT = 500
+
+
+class BadOutput(Exception):
+    """A component gave something that cannot be sent."""
+
+
+class Gate:
+    def __init__(self, manifest: Manifest) -> None:
+        self._shapes = {weight.name: weight.shape for weight in manifest.weights if weight.is_uploaded}
+
+    def tensors(self, output: DXO) -> Tensors:
+        """Exactly the manifest's uploaded tensors, as finite float32."""
+        if output.kind != DataKind.WEIGHT_DIFF:
+            raise BadOutput(f"the update is of kind {output.kind}; give WEIGHT_DIFF, the new weights minus the old")
+        tensors = {}
+        for name, shape in self._shapes.items():
+            if name not in output.data:
+                raise BadOutput(f"the update has no {name}; give zeros for a tensor that should not move")
+            tensors[name] = tensor = np.asarray(output.data[name], np.float32)
+            if tensor.shape != shape:
+                raise BadOutput(f"the update of {name} has shape {tensor.shape}, not {shape}")
+            if not np.isfinite(tensor).all():
+                raise BadOutput(f"the update of {name} holds NaN or infinity; a lower learning rate may help")
+        return tensors
+
+    def zeros(self) -> Tensors:
+        return {name: np.zeros(shape, np.float32) for name, shape in self._shapes.items()}
+
+
+def open_report(ticket: str, meta: Mapping[str, Any]) -> Report:
+    examples = meta.get(MetaKey.EXAMPLES)
+    if examples is not None and (not isinstance(examples, Integral) or int(examples) < 0):
+        raise BadOutput(f"the example count is {examples!r:.60}, not a whole number")
+    stats = _finite_stats(meta)
+    if len(stats) > MAX_STATS or any(len(name) > MAX_STAT_NAME for name in stats):
+        raise BadOutput(f"the limit is {MAX_STATS} statistics, with names of up to {MAX_STAT_NAME} characters")
+    return Report(ticket=ticket, outcome="done", examples=None if examples is None else int(examples), stats=stats)
+
+
+def private_report(ticket: str, meta: Mapping[str, Any], stat_names: Sequence[str]) -> Report:
+    """The same fields whatever happened, since a missing one would tell of a failure or of an empty device."""
+    stats = _finite_stats(meta)
+    return Report(ticket=ticket, outcome="done", stats={name: stats.get(name, 0.0) for name in stat_names})
+
+
+def failure_report(ticket: str, error: Exception) -> Report:
+    return Report(ticket=ticket, outcome="failed", error=describe(error))
+
+
+def describe(error: Exception) -> str:
+    text = str(error) if isinstance(error, BadOutput) else f"{type(error).__name__}: {error}"
+    return text[:MAX_ERROR_TEXT].encode(errors="replace").decode()  # A file's name can hold lone surrogates.
+
+
+def _finite_stats(meta: Mapping[str, Any]) -> dict[str, float]:
+    stats = meta.get(MetaKey.STATS)
+    return {
+        name: float(value)
+        for name, value in (stats.items() if isinstance(stats, Mapping) else ())
+        if isinstance(name, str) and isinstance(value, Real) and math.isfinite(value)
+    }

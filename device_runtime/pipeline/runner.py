@@ -1,0 +1,153 @@
+"""One task from end to end. Every kind of Python device, real or emulated, runs this."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from device_runtime.components import DLTrainer, find_trainer, registry
+from device_runtime.components.evaluator import Evaluator
+from device_runtime.components.stats import raw_stats
+from device_runtime.config import process_train_config
+from device_runtime.errors import ConfigError
+from device_runtime.pipeline.gate import Gate, failure_report, open_report, private_report
+from device_runtime.pipeline.interfaces import (
+    DXO,
+    Context,
+    ContextKey,
+    DataKind,
+    DataSource,
+    EventType,
+    Filter,
+    MetaKey,
+    Signal,
+)
+from device_runtime.pipeline.private_exit import PrivateExit
+from device_runtime.pipeline.state import DeviceState
+from device_runtime.pipeline.steps import Aborted, apply_filter, checked, stop_if_aborted
+from device_runtime.privacy import DPFilter, Terms, terms_of
+from device_runtime.protocol.messages import Report, Task
+from device_runtime.randomness import Randomness
+from device_runtime.tensors import Tensors
+
+if TYPE_CHECKING:
+    from device_runtime.engines.model import CompiledModel
+
+
+class Result(NamedTuple):
+    report: Report
+    tensors: Tensors
+    state: DeviceState
+    """Store it before sending the rest, or a crash could forget a privacy charge."""
+
+
+class Pipeline:
+    """A bundle's train config, ready to run. It keeps nothing of a task, so one can serve many devices in turn."""
+
+    def __init__(
+        self,
+        model: CompiledModel,
+        components: Mapping[str, type] | None = None,
+        in_filters: Sequence[Filter] = (),
+        out_filters: Sequence[Filter] = (),
+    ) -> None:
+        """The app's own filters go outermost, first in and last out, so that no config can undo them."""
+        if any(isinstance(each, DPFilter) for each in in_filters):
+            raise ConfigError("Filter.DP among the in filters would protect nothing; make it an out filter")
+        self._model, self._gate = model, Gate(model.manifest)
+        self._config = config = process_train_config(model.bundle.train_config, registry(components))
+        self._in_filters = [*in_filters, *(config.in_filters or ())]
+        self._out_filters = [*(config.out_filters or ()), *out_filters]
+
+        trainer = find_trainer(config)
+        evaluator = config.executors.get("evaluate", trainer)  # Not that of `*`, which would train.
+        self._executors = {
+            "train": config.find_executor("train"),
+            "evaluate": Evaluator(evaluator) if isinstance(evaluator, DLTrainer) else evaluator,
+        }
+        is_private = terms_of(config) or any(isinstance(each, DPFilter) for each in out_filters)
+        self._exit = PrivateExit(self._gate, config.out_filters or (), tuple(out_filters)) if is_private else None
+        self._raw_stats = raw_stats(config)
+
+    @property
+    def privacy(self) -> Terms | None:
+        return self._exit.terms if self._exit else None
+
+    def run(
+        self,
+        task: Task,
+        weights: Tensors,
+        data: DataSource,
+        state: DeviceState,
+        randomness: Randomness,
+        abort_signal: Signal,
+    ) -> Result:
+        """Answer `task`, leaving `weights` untouched. A fault in a component or in the data is a report, not an error."""
+        ctx = Context(
+            {
+                ContextKey.RUNNER: self,
+                ContextKey.MODEL: self._model,
+                ContextKey.COMPONENTS: self._config.objects,
+                ContextKey.EVENT_HANDLERS: self._config.event_handlers,
+                ContextKey.DATA_SOURCE: data,
+                ContextKey.RANDOMNESS: randomness,
+                ContextKey.TASK_ID: task.ticket,
+                ContextKey.TASK_NAME: task.kind,
+                ContextKey.EXECUTOR: self._executors[task.kind],
+            }
+        )
+        signal = Signal(abort_signal)  # A component that fires it stops this task alone.
+        with np.errstate(all="ignore"):  # Overflow is the gate's to find.
+            if self._exit:
+                result = self._run_privately(self._exit, task, weights, state, ctx, signal)
+            else:
+                result = self._run_openly(task, weights, state, ctx, signal)
+        return Result(Report(ticket=task.ticket, outcome="aborted"), {}, state) if abort_signal.triggered else result
+
+    def _run_openly(self, task: Task, weights: Tensors, state: DeviceState, ctx: Context, signal: Signal) -> Result:
+        try:
+            output = self._execute(task, weights, ctx, signal)
+            # A filter that builds a new DXO and forgets its `meta` should not change the update's weight.
+            counted = {MetaKey.EXAMPLES: output.meta.get(MetaKey.EXAMPLES)}
+            for component in self._out_filters:
+                output = apply_filter(component, output, ctx, signal)
+            tensors = self._gate.tensors(output) if task.kind == "train" else {}
+            return Result(open_report(task.ticket, {**counted, **output.meta}), tensors, state)
+        except Aborted:
+            return Result(Report(ticket=task.ticket, outcome="aborted"), {}, state)
+        except Exception as error:
+            return Result(failure_report(task.ticket, error), {}, state)
+
+    def _run_privately(
+        self, way_out: PrivateExit, task: Task, weights: Tensors, state: DeviceState, ctx: Context, signal: Signal
+    ) -> Result:
+        # Metrics have no noise, and a host that chooses the weights could read the data off them.
+        ledger = way_out.charge(state.ledger) if task.kind == "train" else None
+        if ledger is None:
+            return Result(Report(ticket=task.ticket, outcome="declined"), {}, state)
+        output = way_out.release(lambda: self._execute(task, weights, ctx, signal), ctx, signal)
+        report = private_report(task.ticket, output.meta, self._raw_stats)
+        return Result(report, output.data, state.replace(ledger=ledger))
+
+    def _execute(self, task: Task, weights: Tensors, ctx: Context, signal: Signal) -> DXO:
+        stop_if_aborted(signal)
+        executor = self._executors[task.kind]
+        if self._in_filters or type(executor) not in (DLTrainer, Evaluator):
+            weights = {name: tensor.copy() for name, tensor in weights.items()}  # Others' code may write in place.
+        received = DXO(DataKind.WEIGHTS, dict(weights), {MetaKey.LR: task.lr, MetaKey.MODEL_VERSION: task.version})
+        ctx[ContextKey.TASK_DATA] = dict(vars(received))
+        for component in self._in_filters:
+            received = apply_filter(component, received, ctx, signal)
+        received.meta.setdefault(MetaKey.LR, task.lr)
+
+        if task.kind != "train":
+            return checked(executor.execute(received, ctx, signal), executor, signal)
+        ctx.fire_event(EventType.BEFORE_TRAIN, time.time(), signal)
+        stop_if_aborted(signal)
+        output = checked(executor.execute(received, ctx, signal), executor, signal)
+        ctx.fire_event(EventType.AFTER_TRAIN, (time.time(), output), signal)
+        stop_if_aborted(signal)
+        return output

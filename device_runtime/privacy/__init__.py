@@ -1,0 +1,6 @@
+"""Local differential privacy: its accounting, its noise, and the filter that applies both."""
+
+from device_runtime.privacy.filter import DPFilter, terms_of
+from device_runtime.privacy.terms import Terms
+
+__all__ = ["DPFilter", "Terms", "terms_of"]
