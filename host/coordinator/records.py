@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from device_runtime.schema import Schema
 
@@ -20,7 +20,7 @@ class RoundRecord(Schema):
     """Devices whose privacy budget was spent."""
     examples: NonNegativeInt | None = None
     """None under differential privacy, where devices withhold their counts."""
-    stats: dict[str, float] = {}
+    stats: dict[str, float] = Field(default_factory=dict)
     """The mean of each statistic over the devices that sent it, such as `loss` and `seconds`."""
     metrics: dict[str, float] | None = None
     """This version's scores on the test data, if it was evaluated. A score that is not finite is left out."""

@@ -1,0 +1,45 @@
+"""The mean of a round's updates, in memory that does not grow with their number."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from device_runtime.tensors import Tensors
+
+
+@dataclass
+class PartialSum:
+    totals: Tensors = field(default_factory=dict)
+    """In float64. Empty until something with weight has been added."""
+    weight: int = 0
+
+
+@dataclass(frozen=True)
+class Mean:
+    """An aggregator is `init`, `add`, `merge` and `finish`. `add` and `merge` use up the sums that they are given."""
+
+    by_examples: bool = True
+    """False under differential privacy, where a count of examples would unbound a device's influence."""
+
+    def init(self) -> PartialSum:
+        return PartialSum()
+
+    def add(self, partial: PartialSum, update: Tensors, examples: int | None) -> PartialSum:
+        """Fold in a validated update. No reference to it is kept."""
+        weight = examples if self.by_examples and examples is not None else 1
+        if not weight:
+            return partial
+        scaled = {name: np.multiply(diff, weight, dtype=np.float64) for name, diff in update.items()}
+        return self.merge(partial, PartialSum(scaled, weight))
+
+    def merge(self, left: PartialSum, right: PartialSum) -> PartialSum:
+        if not left.weight:
+            return right
+        for name, total in right.totals.items():
+            left.totals[name] += total
+        left.weight += right.weight
+        return left
+
+    def finish(self, partial: PartialSum) -> Tensors:
+        """The mean update, in float64. It is empty if the total weight is zero."""
+        return {name: total / partial.weight for name, total in partial.totals.items()}
