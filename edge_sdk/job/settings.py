@@ -73,7 +73,7 @@ Source = Annotated[Path | Mapping[str, Any], PlainValidator(_data_source)]
 class ModelSettings(Schema):
     build: Any
     """`file.py:callable` with an absolute path, `package.module:callable`, a live callable or a live module."""
-    args: dict[str, Any] = {}
+    args: dict[str, Any] = Field(default_factory=dict)
     output: str | int | None = None
     """Which output to train on, where the model returns several."""
 

@@ -1,0 +1,33 @@
+"""Choosing a reader by what a file holds, whatever it is called."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from device_runtime.data.arrays import Arrays, NpzFile
+from device_runtime.data.records import Records
+from device_runtime.data.table import Table
+from device_runtime.errors import DataError
+from device_runtime.text import open_file, read_text
+
+MAX_TABLE_MEBIBYTES = 512
+
+_OTHER_FORMATS = {
+    b"\x93NUMPY": "a single NumPy array",
+    b"\x1f\x8b": "compressed with gzip",
+    b"\x80": "a pickle",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"PAR1": "a Parquet file",
+    b"SQLite format 3": "an SQLite database",
+}
+
+
+def open_records(path: Path, expected: Sequence[str]) -> Records:
+    """An npz or a table. `expected` are names that it should have, by which a table's header is found."""
+    with open_file(path, DataError) as file:
+        start = file.read(16)
+    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return Arrays(NpzFile(path), str(path))
+    for signature, kind in _OTHER_FORMATS.items():
+        if start.startswith(signature):
+            raise DataError(f"{path} is {kind}; save the data as CSV, or with numpy.savez(path, x=x, y=y)")
+    return Table(read_text(path, MAX_TABLE_MEBIBYTES, DataError), str(path), expected)

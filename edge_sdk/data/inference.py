@@ -1,0 +1,81 @@
+"""What a job leaves unsaid, and its data can tell: the inputs, the classes and the kind of label."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from device_runtime.bundle.manifest import Feature
+from device_runtime.data.casting import default_dtype
+from device_runtime.data.delimited import folded
+from device_runtime.data.examples import shaped
+from device_runtime.data.numerals import read_number
+from device_runtime.data.records import Field, Records, distinct
+from device_runtime.errors import suggest
+from edge_sdk.job import Job, JobError
+from edge_sdk.job.settings import DataSettings
+
+
+class LabelForm(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    """Of one example."""
+    is_integer: bool
+
+
+def feature_columns(job: Job, data: DataSettings, records: Records) -> dict[str, tuple[str, ...] | None]:
+    """Each feature's name, with the columns that make it if `records` is a table."""
+    declared = [name for name in job.inputs or () if name != data.label]
+    others = records.columns_besides([data.label, *filter(None, [data.client])])
+    if others is not None:
+        if len(declared) > 1:
+            raise JobError(
+                f"{job.origin}: inputs: declares {', '.join(declared)}, but a table's columns make a single input; "
+                "declare one, or use an npz"
+            )
+        return {declared[0] if declared else "x": data.features or others}
+    names = data.features or declared or ["x"]
+    for name in declared:
+        if name not in names:
+            raise JobError(f"{job.origin}: inputs: {name!r} is not among data.features; {suggest(name, names)}")
+    return dict.fromkeys(names)
+
+
+def infer_feature(job: Job, field: Field) -> Feature:
+    feature = Feature(shape=field.shape, dtype=default_dtype(field.values), columns=field.columns)
+    if job.inputs and field.name in job.inputs:
+        feature = job.inputs[field.name].over(feature)
+        shaped(field, feature)
+    return feature
+
+
+def infer_classes(labels: Field, listed: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    """The classes that the file has `listed`, if they can be those of `labels`; otherwise text labels, sorted."""
+    if not labels.is_text:
+        values = labels.values
+        if not listed or np.isfinite([read_number(name) for name in listed]).all():
+            return None
+        return listed if _is_whole(labels) and values.min() >= 0 and values.max() < len(listed) else None
+    texts, indices = distinct(labels.values)
+    if listed and set(listed).issuperset(texts):
+        return listed
+    # An array is a program's work, where `a` and `A` may well be two classes. A table may have been typed.
+    spellings: dict[str, str] = {}
+    for index, text in enumerate(texts if labels.columns else ()):
+        if (first := spellings.setdefault(folded(text), text)) != text:
+            labels.refuse(
+                indices == index,
+                f"differs from {first!r} only in letter case or spacing; spell them alike, or say which exist under classes",
+            )
+    return tuple(sorted(texts))
+
+
+def infer_label(job: Job, labels: Field) -> LabelForm:
+    """`labels` are numbers by now. An entry of `inputs` under the label's name has the last word."""
+    form = Feature(shape=labels.shape, dtype="int64" if _is_whole(labels) else "float32")
+    if job.inputs and job.label_name in job.inputs:
+        form = job.inputs[job.label_name].over(form)
+    return LabelForm(job.label_name, form.shape, form.dtype != "float32")
+
+
+def _is_whole(labels: Field) -> bool:
+    return labels.values.dtype.kind != "f" or not (labels.values % 1).any()
