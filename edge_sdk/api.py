@@ -1,0 +1,143 @@
+"""The Python interface, which the commands call too. Everything heavy is imported on first use."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from device_runtime.errors import EdgeError, suggest
+from edge_sdk.extras import require_host
+
+if TYPE_CHECKING:
+    import torch
+
+    from edge_sdk.job import Job
+
+AnyPath = str | PathLike[str]
+
+
+@dataclass(frozen=True, eq=False)
+class RunResult:
+    """What a run came to. Counts are totals, across resumes."""
+
+    rounds: int
+    updates: int
+    updates_per_second: float
+    bytes_up: int
+    bytes_down: int
+    metrics: dict[str, float] | None
+    """The last model's `loss`, and its `accuracy` as a fraction. None without test data."""
+    privacy: dict[str, float] | None
+    """The most `epsilon` that any device has spent, and its `delta`. None without differential privacy."""
+    stopped: Literal["finished", "privacy_budget", "interrupted"]
+    folder: Path
+    history: list[dict[str, Any]] = field(repr=False)
+    """One record for each round."""
+    weights: dict[str, torch.Tensor] = field(repr=False)
+    """The last model, for `load_state_dict`."""
+
+
+def package(
+    job: AnyPath | Job | None = None,
+    out: AnyPath = "model.edge",
+    *,
+    engines: str | Sequence[str] | None = None,
+    key: AnyPath | None = None,
+    **keys: Any,
+) -> Path:
+    """Compile a job into a signed bundle at `out`, and return that path.
+
+    Give a job file, or its keys as keywords, or both. `engines` defaults to all of them, and `key`, an Ed25519 PEM
+    file, to your own, which is made on first use. A mistake raises `EdgeError`.
+    """
+    loaded = load(job, keys)
+    from device_runtime.files import replacing
+    from edge_sdk.bundling import bundle_for
+    from edge_sdk.data.loading import load_data
+
+    path, chosen = _bundle_path(out), _engines(engines)
+    data = load_data(loaded) if loaded.data else None
+    bundle = bundle_for(loaded, data, chosen, None if key is None else Path(key))
+    if data:
+        data.fit(bundle.manifest)  # A bundle that its own job's data cannot feed should never reach a phone.
+    with bundle.path.open("rb") as cached, replacing(path) as copy:
+        shutil.copyfileobj(cached, copy)
+    return path
+
+
+def emulate(
+    job: AnyPath | Job | None = None,
+    out: AnyPath | None = None,
+    *,
+    overwrite: bool = False,
+    progress: bool = True,
+    **keys: Any,
+) -> RunResult:
+    """Train a job on emulated devices, in the folder `out` or else a new temporary one.
+
+    Give a job file, or its keys as keywords, or both. A run of the same job in `out` resumes, unless `overwrite`.
+    `progress` goes to standard error. Ctrl-C during training returns the run so far. A mistake raises `EdgeError`.
+    """
+    loaded = load(job, keys)
+    import safetensors.torch
+
+    from edge_sdk.emulator.run import run_emulation
+    from edge_sdk.progress import watching
+    from host.store.folder import HISTORY, MODEL
+
+    with _run_folder(out) as folder, watching(shown=progress) as observer:
+        summary = run_emulation(loaded, folder, overwrite=overwrite, observer=observer)
+    history = [json.loads(line) for line in (folder / HISTORY).read_bytes().splitlines()]
+    weights = safetensors.torch.load((folder / MODEL).read_bytes())
+    return RunResult(**summary.model_dump(), folder=folder, history=history, weights=weights)
+
+
+def load(job: AnyPath | Job | None, keys: Mapping[str, Any], overrides: Sequence[str] | None = None) -> Job:
+    """A job from its file, keywords and `--set` strings. One that a command has loaded already passes through."""
+    require_host()
+    from edge_sdk.job import Job, load_job
+
+    if isinstance(job, Job):
+        return job
+    return load_job(Path(job) if isinstance(job, PathLike) else job, keys, overrides or ())
+
+
+def _bundle_path(out: AnyPath) -> Path:
+    path = Path(out)
+    if path.is_dir():
+        raise EdgeError(f"{path} is a folder; name the bundle itself, such as {path / 'model.edge'}")
+    if path.suffix != ".edge" and path.is_file():
+        raise EdgeError(f"{path} exists and is not named like a bundle, so it was left alone; end the name in .edge")
+    return path
+
+
+def _engines(wanted: str | Sequence[str] | None) -> list[str]:
+    from device_runtime.engines import ENGINES
+
+    if wanted is None:
+        return list(ENGINES)
+    names = [name.lower() for name in (wanted.replace(",", " ").split() if isinstance(wanted, str) else wanted)]
+    for name in names or [""]:
+        if name not in ENGINES:
+            raise EdgeError(f"engines: unknown engine {name!r}; {suggest(name, ENGINES)}")
+    return [engine for engine in ENGINES if engine in names]
+
+
+@contextmanager
+def _run_folder(out: AnyPath | None) -> Iterator[Path]:
+    if out is not None:
+        yield Path(out)
+        return
+    folder = Path(tempfile.mkdtemp(prefix="edge-sdk-run-"))
+    try:
+        yield folder
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)  # The caller never learns its name.
+        raise

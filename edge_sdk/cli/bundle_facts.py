@@ -1,0 +1,64 @@
+"""What `inspect` and `package` say of a bundle. Gathering it needs no host extra, and runs no program."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from device_runtime.bundle.archive import Bundle
+from device_runtime.bundle.manifest import Manifest
+from device_runtime.errors import BundleError, ConfigError
+from host.reporting import figures
+from host.reporting.facts import bytes_per_round, describe_model, weights_by_kind
+from host.reporting.pipeline import PipelineFacts, describe_pipeline
+
+
+@dataclass(frozen=True)
+class BundleFacts:
+    path: Path
+    size: int
+    signer: str
+    manifest: Manifest
+    pipeline: PipelineFacts
+    files: dict[str, int]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        bundle = Bundle(path)
+        try:
+            pipeline = describe_pipeline(bundle.train_config)
+        except ConfigError as error:
+            raise BundleError(f"{path} has a train config that this release cannot read: {error}") from error
+        return cls(path, path.stat().st_size, bundle.signer, bundle.manifest, pipeline, bundle.sizes())
+
+    def as_json(self) -> dict[str, Any]:
+        manifest, pipeline = self.manifest, self.pipeline
+        return {
+            "path": str(self.path),
+            "bytes": self.size,
+            "name": manifest.name,
+            "format_version": manifest.format_version,
+            "signer": self.signer,
+            "engines": manifest.engines,
+            "inputs": {name: feature.model_dump(exclude_none=True) for name, feature in manifest.features.items()},
+            "label": manifest.label.model_dump(include={"name", "shape", "dtype", "kind", "class_count"}),
+            "classes": manifest.classes,
+            "weights": {kind: tally._asdict() for kind, tally in weights_by_kind(manifest).items()},
+            "bytes_per_round": bytes_per_round(manifest),
+            "component_types": manifest.component_types,
+            "pipeline": [step._asdict() for step in pipeline.steps],
+            "privacy": asdict(pipeline.terms) | {"uncovered": pipeline.uncovered} if pipeline.terms else None,
+            "files": self.files,
+        }
+
+    def as_sheet(self) -> dict[str, list[str]]:
+        width = max(map(len, self.files))
+        return {
+            "Bundle": [f"{self.path} ({figures.size(self.size)})"],
+            "Name": [self.manifest.name],
+            "Signer": [self.signer],
+            "Engines": [", ".join(self.manifest.engines)],
+            **describe_model(self.manifest),
+            "Pipeline": [f"{index}. {stage}: {text}" for index, (stage, text) in enumerate(self.pipeline.steps, 1)],
+            "Privacy": self.pipeline.privacy_lines,
+            "Files": [f"{name:{width}}  {figures.size(size):>8}" for name, size in self.files.items()],
+        }

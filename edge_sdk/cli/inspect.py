@@ -1,0 +1,19 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from edge_sdk.cli.options import AsJson
+from edge_sdk.cli.session import answer, working
+
+
+def inspect(
+    bundle: Annotated[Path, typer.Argument(metavar="F.edge", help="A bundle that `package` wrote.")],
+    as_json: AsJson = False,
+) -> None:
+    """Verify a bundle, and show what it holds and what it sends."""
+    with working():
+        from edge_sdk.cli.bundle_facts import BundleFacts
+
+        facts = BundleFacts.read(bundle)
+    answer(facts.as_json(), facts.as_sheet(), as_json=as_json)

@@ -1,0 +1,35 @@
+"""How a command that trains ends."""
+
+from collections.abc import Iterator
+
+import typer
+
+from edge_sdk.api import RunResult
+from edge_sdk.cli.session import INTERRUPTED, answer, tell
+
+
+def conclude_run(result: RunResult, *, overwrite: bool, as_json: bool) -> None:
+    from host.coordinator.records import RunSummary
+
+    answer({key: getattr(result, key) for key in RunSummary.model_fields}, dict(_sheet(result)), as_json=as_json)
+    if result.stopped == "interrupted":
+        tell(f"The run is saved. To resume, run the same command again{', without --overwrite' if overwrite else ''}.")
+        raise typer.Exit(INTERRUPTED)
+
+
+def _sheet(result: RunResult) -> Iterator[tuple[str, str]]:
+    from host.reporting import figures
+    from host.store.folder import MODEL, REPORT
+
+    yield "Run", figures.ending(result.stopped, result.rounds)
+    if result.metrics:
+        yield "Test", figures.scores(result.metrics)
+    failed = sum(record["failed"] for record in result.history)
+    speed = figures.number(result.updates_per_second)
+    yield "Updates", f"{result.updates:,} at {speed} a second" + (f"; {failed:,} more failed" if failed else "")
+    yield "Traffic", f"{figures.size(result.bytes_down)} down, {figures.size(result.bytes_up)} up"
+    if result.privacy:
+        epsilon, delta = figures.number(result.privacy["epsilon"]), result.privacy["delta"]
+        yield "Privacy", f"no device has spent more than ε = {epsilon}, at δ = {delta:g}"
+    yield "Model", str(result.folder / MODEL)
+    yield "Report", str(result.folder / REPORT)

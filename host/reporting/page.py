@@ -1,0 +1,92 @@
+"""`report.html`: one file that needs no network and runs no script."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from device_runtime.bundle.manifest import Manifest
+from device_runtime.files import write_atomically
+from host.reporting import figures
+from host.reporting.chart import Chart, Point, chart
+from host.reporting.facts import describe_model
+from host.reporting.pipeline import describe_pipeline
+
+if TYPE_CHECKING:
+    from host.coordinator.records import RoundRecord, RunSummary
+
+
+class Headline(NamedTuple):
+    title: str
+    value: str
+    note: str
+
+
+def write_report(
+    path: Path, manifest: Manifest, train_config: dict[str, Any], history: Sequence[RoundRecord], summary: RunSummary
+) -> None:
+    import jinja2  # Part of the host extra, which `inspect` uses this package without.
+
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = templates.get_template("report.html").render(
+        name=manifest.name or "Untitled job",
+        stopped=summary.stopped,
+        ending=figures.ending(summary.stopped, summary.rounds),
+        is_scored=summary.metrics is not None,
+        headlines=list(_headlines(history, summary)),
+        charts=list(filter(None, _charts(history, summary.rounds))),
+        pipeline=describe_pipeline(train_config),
+        model=describe_model(manifest),
+    )
+    write_atomically(path, page.encode(errors="replace"))
+
+
+def _headlines(history: Sequence[RoundRecord], summary: RunSummary) -> Iterator[Headline]:
+    metrics = summary.metrics or {}
+    if "accuracy" in metrics:
+        yield Headline("Test accuracy", figures.percent(metrics["accuracy"]), "of the last model")
+    if "loss" in metrics:
+        yield Headline("Test loss", figures.number(metrics["loss"]), "of the last model")
+    if summary.privacy:
+        spent = summary.privacy
+        yield Headline("Most privacy spent", f"ε = {figures.number(spent.epsilon)}", f"at δ = {spent.delta:g}")
+    failed = sum(record.failed for record in history)
+    yield Headline("Updates", f"{summary.updates:,}", f"{failed:,} more failed" if failed else "none failed")
+    yield Headline("Speed", figures.number(summary.updates_per_second), "updates a second")
+    traffic = figures.size(summary.bytes_up + summary.bytes_down)
+    yield Headline("Traffic", traffic, f"{figures.size(summary.bytes_up)} uploaded")
+
+
+def _charts(history: Sequence[RoundRecord], rounds: int) -> Iterator[Chart | None]:
+    def curve(read: Callable[[RoundRecord], float | None]) -> list[Point]:
+        return [(record.version, value) for record in history if (value := read(record)) is not None]
+
+    accuracy = {"test data": curve(lambda record: (record.metrics or {}).get("accuracy"))}
+    yield chart("Test accuracy", "On examples that no device trains on", accuracy, rounds, figures.percent)
+
+    test_loss = {"test data": curve(lambda record: (record.metrics or {}).get("loss"))}
+    yield chart("Test loss", "On examples that no device trains on", test_loss, rounds, figures.number)
+
+    training_loss = {"devices": curve(lambda record: record.stats.get("loss"))}
+    yield chart("Training loss", "The mean of what devices reported", training_loss, rounds, figures.number)
+
+    outcomes = {"used": curve(lambda record: record.updates), "failed": curve(lambda record: record.failed)}
+    if any(record.declined for record in history):
+        outcomes["declined"] = curve(lambda record: record.declined)
+    yield chart("Updates", "How each round's tasks ended", outcomes, rounds, figures.number)
+
+    timing = {
+        "round": curve(lambda record: record.seconds),
+        "per device": curve(lambda record: record.stats.get("seconds")),
+    }
+    yield chart("Time", "Wall time, without evaluation", timing, rounds, figures.duration)
+
+    epsilon = {"ε": curve(lambda record: record.epsilon)}
+    yield chart("Privacy spent", "The most that any one device has spent", epsilon, rounds, figures.number)

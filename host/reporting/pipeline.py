@@ -1,0 +1,93 @@
+"""A train config in words: what a device does with a task, in order, and what that reveals."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from device_runtime.components import DLTrainer, find_trainer, registry, uncovered_by_privacy
+from device_runtime.config import ComponentResolver, TrainConfig, process_train_config
+from device_runtime.config.grammar import Declaration, read_plan
+from device_runtime.errors import ConfigError
+from device_runtime.pipeline.interfaces import EventHandler, Executor, Filter, Transform
+from device_runtime.privacy import Terms, terms_of
+from host.reporting import figures
+
+_MAX_ARGUMENT_LENGTH = 60
+
+
+class Step(NamedTuple):
+    stage: str
+    text: str
+
+
+class PipelineFacts(NamedTuple):
+    steps: list[Step]
+    terms: Terms | None
+    uncovered: list[str]
+    """The statistics that are sent raw, beside the private update."""
+
+    @property
+    def privacy_lines(self) -> list[str]:
+        if self.terms is None:
+            return ["no Filter.DP: examples stay on the device, but updates have no privacy guarantee"]
+        raw = f"; the statistics {' and '.join(self.uncovered)}, which are sent without noise" if self.uncovered else ""
+        return [str(self.terms), f"not covered: that a device took part, and when{raw}"]
+
+
+def describe_pipeline(train_config: Mapping[str, Any]) -> PipelineFacts:
+    """Needs no plugins, and runs none: a type that is not built in is described by its name and arguments."""
+    declarations = read_plan(train_config).declarations
+    config = process_train_config(train_config, {each.type: _BuiltInOrStandIn for each in declarations.values()})
+    declared = {id(config.objects[name]): declaration for name, declaration in declarations.items()}
+    steps = [step for step in _steps(config, declared) if step.text]
+    return PipelineFacts(steps, terms_of(config), uncovered_by_privacy(config))
+
+
+class _StandIn(Executor, Filter, Transform, EventHandler):
+    """Fits every place in a config."""
+
+
+class _BuiltInOrStandIn(ComponentResolver):
+    def resolve(self) -> Any:
+        built_in = registry()
+        maker = built_in.get(self.comp_type) or built_in.get(f"{self.comp_type.partition('.')[0]}.*", _StandIn)
+        if issubclass(maker, ComponentResolver):
+            return maker(self.comp_type, self.comp_name, self.comp_args).resolve()
+        try:
+            return ComponentResolver(self.comp_type, self.comp_name, self.comp_args, maker).resolve()
+        except ConfigError:  # A plugin's type, which may also replace a built-in one and take other arguments.
+            return _StandIn()
+
+
+def _steps(config: TrainConfig, declared: Mapping[int, Declaration]) -> Iterator[Step]:
+    def chain(components: Iterable[Any] | None, joint: str = ", then ") -> str:
+        return joint.join(_call(declared[id(each)].type, declared[id(each)].args) for each in components or ())
+
+    executor, trainer = config.find_executor("train"), find_trainer(config)
+    yield Step("Receive", "the current weights")
+    yield Step("Filter them", chain(config.in_filters))
+    yield Step("Run", "" if executor is trainer else chain([executor]))
+    yield Step("Before each step", chain(trainer.pre))
+    yield Step("Train", _training(trainer, is_executor=executor is trainer))
+    yield Step("After each step", chain(trainer.post))
+    yield Step("Tell handlers", chain(config.event_handlers, ", "))
+    yield Step("Filter the update", chain(config.out_filters))
+    yield Step("Send", "the change in the weights" + ("" if terms_of(config) else ", and the number of examples"))
+
+
+def _training(trainer: DLTrainer, *, is_executor: bool) -> str:
+    optimizer = _call(trainer.optimizer.type, trainer.optimizer.args | {"lr": trainer.lr})
+    step = f"{optimizer} on {_call(trainer.loss.type, trainer.loss.args)}"
+    if not is_executor:
+        return step
+    order = "shuffled batches" if trainer.shuffle else "batches"
+    return f"{figures.count(trainer.epoch, 'epoch')} in {order} of {trainer.batch_size:,}, with {step}"
+
+
+def _call(kind: str, args: Mapping[str, Any]) -> str:
+    return f"{kind}({', '.join(f'{key}={_brief(value)}' for key, value in args.items())})" if args else kind
+
+
+def _brief(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False, default=lambda _: "a component")
+    return text if len(text) <= _MAX_ARGUMENT_LENGTH else f"{text[:_MAX_ARGUMENT_LENGTH]}..."
