@@ -61,6 +61,14 @@ class Coordinator:
         self._tickets = Tickets(secret)
         self._begin_round()
 
+    def _begin_round(self) -> None:
+        self.tally = Tally()
+        self.deadline: float | None = None  # The first assignment sets it, so waiting for devices costs nothing.
+        self._serial = 0
+        self._open: OrderedDict[str, _Assignment] = OrderedDict()
+        self._answered: set[str] = set()
+        self._rests_until: dict[str, float] = {}
+
     @property
     def is_finished(self) -> bool:
         return self.version >= self.federation.rounds
@@ -131,11 +139,3 @@ class Coordinator:
         self.version += 1
         self._begin_round()
         return tally
-
-    def _begin_round(self) -> None:
-        self.tally = Tally()
-        self.deadline: float | None = None  # The first assignment sets it, so waiting for devices costs nothing.
-        self._serial = 0
-        self._open: OrderedDict[str, _Assignment] = OrderedDict()
-        self._answered: set[str] = set()
-        self._rests_until: dict[str, float] = {}

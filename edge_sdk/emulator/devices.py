@@ -1,0 +1,94 @@
+"""What a worker does: it plays devices, each through the pipeline that a real one runs, and sums their updates."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from device_runtime.bundle.archive import Bundle
+from device_runtime.engines.model import CompiledModel
+from device_runtime.pipeline.interfaces import Signal
+from device_runtime.pipeline.runner import Pipeline
+from device_runtime.pipeline.state import DeviceState
+from device_runtime.protocol.messages import Report, Task
+from device_runtime.randomness import SeededRandomness
+from device_runtime.tensors import Tensors, size_in_bytes
+from edge_sdk.data.fleet import Population
+from edge_sdk.emulator.shares import Branch
+from edge_sdk.job.plugins import load_plugins
+from edge_sdk.job.settings import Plugin
+from host.aggregation.mean import Mean, PartialSum
+from host.aggregation.validation import InvalidUpdate, Validator
+
+
+class Turn(NamedTuple):
+    """One device's part in a round."""
+
+    place: int
+    """Its index in the population."""
+    device: str
+    task: Task
+    state: DeviceState | None
+    """None for a device that is still as new."""
+
+
+class Answer(NamedTuple):
+    report: Report
+    state: DeviceState | None
+    """None if the task left it unchanged."""
+    bytes_up: int
+
+
+@dataclass(frozen=True)
+class FleetSetup:
+    """All that a worker needs to know of a run."""
+
+    bundle: Path
+    engine: str
+    plugins: Sequence[Plugin]
+    population: Population
+    aggregator: Mean
+    seed: int
+
+
+class Devices:
+    def __init__(self, setup: FleetSetup) -> None:
+        bundle = Bundle(setup.bundle)
+        self._setup = setup
+        self._pipeline = Pipeline(CompiledModel(bundle, setup.engine), load_plugins(setup.plugins))
+        self._validator = Validator(bundle.manifest.weights)
+        self._new_state = DeviceState()
+
+    def __call__(self, weights: Tensors, work: tuple[Sequence[Turn], int]) -> tuple[PartialSum, list[Answer]]:
+        """Play one branch of a cohort, given as its turns and the size of a share."""
+        turns, share_size = work
+        for tensor in weights.values():  # Every device here starts from these very arrays.
+            tensor.flags.writeable = False
+        answers: list[Answer] = []
+        branch = Branch(range(len(turns)), share_size)
+        shares = ([turns[place] for place in share.places] for share in branch.cut(math.inf))
+        sums = (self._fold(share, weights, answers) for share in shares)
+        return branch.merge(sums, self._setup.aggregator.merge, math.inf), answers
+
+    def _fold(self, share: Sequence[Turn], weights: Tensors, answers: list[Answer]) -> PartialSum:
+        aggregator = self._setup.aggregator
+        partial = aggregator.init()
+        for turn in share:
+            answer, update = self._play(turn, weights)
+            answers.append(answer)
+            if answer.report.outcome == "done":
+                partial = aggregator.add(partial, update, answer.report.examples)
+        return partial
+
+    def _play(self, turn: Turn, weights: Tensors) -> tuple[Answer, Tensors]:
+        before = turn.state or self._new_state
+        data = self._setup.population.source(turn.place)
+        randomness = SeededRandomness(self._setup.seed, turn.task.version, turn.device)
+        report, update, state = self._pipeline.run(turn.task, weights, data, before, randomness, Signal())
+        if report.outcome == "done":
+            try:
+                self._validator.check(update, report.examples)
+            except InvalidUpdate as fault:
+                report = Report(ticket=report.ticket, outcome="failed", error=str(fault))
+        return Answer(report, None if state == before else state, size_in_bytes(update)), update

@@ -1,0 +1,53 @@
+"""What a run remembers of its job, in terms that do not depend on where the job's files lie."""
+
+import hashlib
+import importlib.util
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType, FunctionType
+
+from edge_sdk.job.plugins import load_plugins
+from edge_sdk.job.settings import Job, Plugin
+from host.coordinator import Federation
+from host.store.identity import JobIdentity
+
+
+def identity_of(job: Job, federation: Federation, data_digest: str) -> JobIdentity:
+    plugins = {
+        name: hashlib.sha256(b"\0".join((_file_of(plugin), *_sources_of(component)))).hexdigest()
+        for plugin in job.plugins
+        for name, component in load_plugins([plugin]).items()
+    }
+    is_named = job.name not in ("job", Path(job.origin).stem)
+    return JobIdentity(
+        name=job.name, is_named=is_named, seed=job.seed, federation=federation, data=data_digest, plugins=plugins
+    )
+
+
+def _file_of(plugin: Plugin) -> bytes:
+    """Nothing for live classes: the script that defines them also sets the rounds, which may change."""
+    if not isinstance(plugin, str):
+        return b""
+    path = plugin if plugin.endswith(".py") else getattr(importlib.util.find_spec(plugin), "origin", None)
+    return Path(path).read_bytes().replace(b"\r\n", b"\n") if path and Path(path).is_file() else b""
+
+
+def _sources_of(component: type) -> Iterator[bytes]:
+    """A class and its bases, wherever they were written. Ours are left out, so that an upgrade can resume."""
+    for base in component.__mro__:
+        if base.__module__.partition(".")[0] not in ("builtins", "device_runtime"):
+            yield from _source(base)
+
+
+def _source(definition: type | FunctionType) -> Iterator[bytes]:
+    try:
+        yield inspect.getsource(definition).encode()
+    except (OSError, TypeError):
+        if isinstance(definition, type):  # A notebook keeps the source of functions, but not of classes.
+            for method in filter(inspect.isfunction, vars(definition).values()):
+                yield from _source(method)
+        else:
+            code = definition.__code__
+            constants = [value for value in code.co_consts if not isinstance(value, CodeType | frozenset)]
+            yield code.co_code + repr((code.co_names, constants)).encode()

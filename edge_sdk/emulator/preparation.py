@@ -1,0 +1,90 @@
+"""All that can be checked before a run touches its folder, with the quick checks first."""
+
+import logging
+import math
+from dataclasses import dataclass
+
+from device_runtime.components import registry
+from device_runtime.components.evaluator import evaluate
+from device_runtime.config import TrainConfig, process_train_config
+from device_runtime.engines.model import CompiledModel
+from device_runtime.errors import EdgeError
+from device_runtime.pipeline.interfaces import Dataset
+from device_runtime.privacy import Terms, terms_of
+from device_runtime.tensors import Tensors
+from edge_sdk.bundling import bundle_for
+from edge_sdk.data.loading import load_data
+from edge_sdk.emulator.devices import FleetSetup
+from edge_sdk.emulator.fingerprints import identity_of
+from edge_sdk.emulator.observer import Observer
+from edge_sdk.emulator.pool import usable_cores
+from edge_sdk.job import Job, JobError, load_plugins
+from edge_sdk.job.user_code import blamed
+from host.aggregation.mean import Mean
+from host.coordinator import Federation
+from host.store.identity import JobIdentity
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A job that has proved valid, with its data loaded and its model compiled."""
+
+    identity: JobIdentity
+    model: CompiledModel
+    config: TrainConfig
+    terms: Terms | None
+    fleet: FleetSetup
+    test: Dataset | None
+    workers: int
+
+    @property
+    def federation(self) -> Federation:
+        return self.identity.federation
+
+    def score(self, weights: Tensors) -> dict[str, float] | None:
+        """The metrics of `weights` on the test data, less any that JSON could not carry."""
+        if self.test is None:
+            return None
+        with blamed("evaluating on the test data", "the train config"):
+            metrics = evaluate(self.model, weights, self.test, self.config)
+        return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+
+def prepare(job: Job, observer: Observer) -> Plan:
+    observer.stage("Loading the data")
+    data = load_data(job)
+    try:
+        federation = job.federation.for_population(len(data.split.ids))
+    except EdgeError as error:
+        raise JobError(f"{job.origin}: {error}") from None
+    observer.stage("Compiling the model")
+    engine = job.emulator.engine
+    bundle = bundle_for(job, data, [engine])
+    fleet = data.fit(bundle.manifest)
+    config = process_train_config(bundle.train_config, registry(load_plugins(job.plugins)))
+    terms = terms_of(config)
+    return Plan(
+        identity=identity_of(job, federation, data.digest),
+        model=CompiledModel(bundle, engine),
+        config=config,
+        terms=terms,
+        fleet=FleetSetup(bundle.path, engine, job.plugins, fleet.population, Mean(by_examples=not terms), job.seed),
+        test=fleet.test,
+        workers=min(job.emulator.workers or usable_cores(), federation.cohort),
+    )
+
+
+def announce_privacy(plan: Plan) -> None:
+    """State the terms, and warn if the noise in the final model is likely to outweigh what the devices contribute."""
+    if not (terms := plan.terms):
+        return
+    logger.warning("Training under %s", terms)
+    dimension = sum(math.prod(spec.shape) for spec in plan.model.manifest.weights if spec.is_uploaded)
+    contributions = min(plan.federation.rounds * plan.federation.cohort, len(plan.fleet.population) * terms.releases)
+    if (ratio := terms.noise_multiplier * math.sqrt(dimension / contributions)) > 1:
+        logger.warning(
+            f"Noise will probably drown the signal: with {dimension:,} parameters and {contributions:,} updates it is "
+            f"about {ratio:,.1f} times as large. Train fewer parameters, use more devices, or raise epsilon"
+        )

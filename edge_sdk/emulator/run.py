@@ -1,0 +1,104 @@
+"""A whole emulated run, from the job to the files that it leaves."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from device_runtime.errors import EdgeError
+from device_runtime.pipeline.interfaces import Signal
+from edge_sdk.emulator.devices import Devices
+from edge_sdk.emulator.interrupts import stop_requests
+from edge_sdk.emulator.observer import Observer
+from edge_sdk.emulator.pool import WorkerDied, WorkerPool
+from edge_sdk.emulator.preparation import Plan, announce_privacy, prepare
+from edge_sdk.emulator.rounds import DevicePool
+from edge_sdk.emulator.training import train
+from edge_sdk.job import Job
+from host.coordinator.records import PrivacySpent, RoundRecord, RunSummary, Stopped
+from host.reporting import write_report
+from host.store.database import Checkpoint
+from host.store.folder import REPORT, RunFolder, check_destination
+
+logger = logging.getLogger(__name__)
+
+
+def run_emulation(job: Job, out: Path, *, overwrite: bool = False, observer: Observer | None = None) -> RunSummary:
+    """Train `job` in the folder `out`, resuming the run that is there unless told to `overwrite` it.
+
+    Ctrl-C during training returns the run so far. While the job is still being prepared, it raises as usual.
+    """
+    observer = observer or Observer()
+    check_destination(out, overwrite=overwrite)
+    plan = prepare(job, observer)
+    pool: DevicePool = WorkerPool(plan.workers, partial(Devices, plan.fleet))
+    with RunFolder(out, plan.identity, plan.model, overwrite=overwrite) as run, stop_requests(pool.kill) as stop:
+        announce_privacy(plan)
+        try:
+            with suppress(KeyboardInterrupt), pool:
+                _continue(plan, run, pool, observer, stop)
+        except EdgeError:
+            with suppress(EdgeError):  # The first fault is the one to mend.
+                if run.checkpoint().version:
+                    _conclude(plan, run)
+            raise
+        return _conclude(plan, run)
+
+
+def _continue(plan: Plan, run: RunFolder, pool: DevicePool, observer: Observer, stop: Signal) -> None:
+    checkpoint = run.checkpoint()
+    observer.started(checkpoint.version, plan.federation.rounds)
+    if _why_stopped(plan, checkpoint) == "interrupted":
+        try:
+            pool.start()
+            train(plan, run, pool, observer, stop)
+        except WorkerDied:
+            if not stop.triggered:  # Otherwise we killed it.
+                raise
+
+
+def _why_stopped(plan: Plan, checkpoint: Checkpoint) -> Stopped:
+    if checkpoint.version >= plan.federation.rounds:
+        return "finished"
+    return "privacy_budget" if checkpoint.exhausted else "interrupted"
+
+
+def _conclude(plan: Plan, run: RunFolder) -> RunSummary:
+    """Write the results from what was saved, so that they agree with a resume however training ended."""
+    checkpoint, history = run.checkpoint(), run.history()
+    run.write_model(checkpoint.weights)
+    metrics = history[-1].metrics if history else None
+    if metrics is None and (metrics := plan.score(checkpoint.weights)) is not None and history:
+        history[-1] = history[-1].replace(metrics=metrics)
+        run.amend(history[-1])
+    summary = _summarise(plan, checkpoint, history, metrics)
+    write_report(run.path / REPORT, plan.model.manifest, plan.model.bundle.train_config, history, summary)
+    _explain(plan, summary)
+    return summary
+
+
+def _summarise(
+    plan: Plan, checkpoint: Checkpoint, history: Sequence[RoundRecord], metrics: dict[str, float] | None
+) -> RunSummary:
+    updates, seconds = sum(record.updates for record in history), sum(record.seconds for record in history)
+    return RunSummary(
+        rounds=checkpoint.version,
+        updates=updates,
+        updates_per_second=updates / seconds if seconds else 0.0,
+        bytes_up=sum(record.bytes_up for record in history),
+        bytes_down=sum(record.bytes_down for record in history),
+        metrics=metrics,
+        privacy=PrivacySpent(epsilon=checkpoint.epsilon or 0.0, delta=plan.terms.delta) if plan.terms else None,
+        stopped=_why_stopped(plan, checkpoint),
+    )
+
+
+def _explain(plan: Plan, summary: RunSummary) -> None:
+    if summary.stopped == "privacy_budget":
+        logger.warning(
+            f"Stopped after {summary.rounds:,} of {plan.federation.rounds:,} rounds, with the model saved: too few "
+            "devices have privacy budget left. For a longer run, add devices or raise Filter.DP's releases"
+        )
+    if summary.metrics is not None and "loss" not in summary.metrics:
+        logger.warning("The model's loss on the test data is not finite, so it is left out; try a lower lr")

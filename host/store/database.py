@@ -1,0 +1,149 @@
+"""A run's state in SQLite. A round is one transaction, whose size depends on the model and the cohort alone."""
+
+import sqlite3
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from device_runtime import tensors
+from device_runtime.pipeline.state import DeviceState
+from device_runtime.tensors import Tensors
+from host.coordinator.records import RoundRecord
+from host.store.errors import RunFolderError, damaged
+from host.store.identity import JobIdentity
+
+FORMAT_VERSION = 1
+
+_PART_BYTES = 64 << 20  # SQLite refuses a value past 1 GB.
+_TABLES = (
+    "CREATE TABLE job (identity TEXT NOT NULL)",
+    "CREATE TABLE checkpoint (version INTEGER NOT NULL, epsilon REAL, exhausted BOOLEAN, crc INTEGER NOT NULL)",
+    "CREATE TABLE weights (part INTEGER PRIMARY KEY, content BLOB NOT NULL)",
+    "CREATE TABLE history (version INTEGER PRIMARY KEY, record TEXT NOT NULL)",
+    "CREATE TABLE devices (id TEXT PRIMARY KEY, state TEXT NOT NULL) WITHOUT ROWID",
+    "CREATE TABLE retired (id TEXT PRIMARY KEY) WITHOUT ROWID",
+)
+_SIGNS_OF_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    version: int
+    weights: Tensors
+    epsilon: float | None = None
+    """The most that any device has spent, if the job is private."""
+    exhausted: bool = False
+    """Too few devices have any privacy budget left to make another version."""
+
+
+class Database:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with self._explaining_faults():
+            self._connection = sqlite3.connect(path, isolation_level=None)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def open(self) -> JobIdentity | None:
+        """Check the file and return its job, or None if `create` has yet to finish."""
+        with self._explaining_faults():
+            # With an exclusive lock the log needs no shared memory, which network file systems lack.
+            self._connection.execute("PRAGMA locking_mode = EXCLUSIVE")
+            (version,) = self._connection.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT_VERSION:
+                raise RunFolderError(
+                    f"the run in {self._path.parent} has format {version}, and this release reads {FORMAT_VERSION}; "
+                    "upgrade Edge SDK, or choose another folder"
+                )
+            self._connection.execute("PRAGMA journal_mode = WAL")
+            # A power cut may cost the last rounds, but never part of one, and an emulated round can be replayed.
+            self._connection.execute("PRAGMA synchronous = NORMAL")
+            if not version:
+                return None
+            if self._connection.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+                raise ValueError("its pages are inconsistent")
+            [(identity,)] = self._connection.execute("SELECT identity FROM job")
+            return JobIdentity.model_validate_json(identity)
+
+    def create(self, job: JobIdentity, start: Checkpoint) -> None:
+        with self._transaction() as sql:
+            for table in _TABLES:
+                sql.execute(table)
+            sql.execute("INSERT INTO job VALUES (?)", (job.model_dump_json(),))
+            self._replace_checkpoint(start)
+            sql.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+    def commit(
+        self,
+        checkpoint: Checkpoint,
+        record: RoundRecord | None,
+        states: Mapping[str, DeviceState],
+        retired: Iterable[str],
+    ) -> None:
+        """Save a round, all or nothing: `states` and `retired` are those that it changed."""
+        with self._transaction() as sql:
+            self._replace_checkpoint(checkpoint)
+            if record:
+                sql.execute("INSERT INTO history VALUES (?, ?)", (record.version, record.model_dump_json()))
+            rows = ((device, state.model_dump_json()) for device, state in states.items())
+            sql.executemany("REPLACE INTO devices VALUES (?, ?)", rows)
+            sql.executemany("INSERT INTO retired VALUES (?)", ((device,) for device in retired))
+
+    def amend(self, record: RoundRecord) -> None:
+        """Replace a round's record, to add the scores of an evaluation that was not planned."""
+        with self._transaction() as sql:
+            sql.execute("UPDATE history SET record = ? WHERE version = ?", (record.model_dump_json(), record.version))
+
+    def checkpoint(self) -> Checkpoint:
+        with self._explaining_faults():
+            [(version, epsilon, exhausted, crc)] = self._connection.execute("SELECT * FROM checkpoint")
+            content = b"".join(
+                part for (part,) in self._connection.execute("SELECT content FROM weights ORDER BY part")
+            )
+            if zlib.crc32(content) != crc:
+                raise ValueError("its weights do not match their checksum")
+            return Checkpoint(version, tensors.decode(content), epsilon, bool(exhausted))
+
+    def history(self) -> list[RoundRecord]:
+        with self._explaining_faults():
+            rows = self._connection.execute("SELECT record FROM history ORDER BY version")
+            return [RoundRecord.model_validate_json(record) for (record,) in rows]
+
+    def state_of(self, device: str) -> DeviceState | None:
+        """None for a device that is still as new."""
+        with self._explaining_faults():
+            row = self._connection.execute("SELECT state FROM devices WHERE id = ?", (device,)).fetchone()
+            return DeviceState.model_validate_json(row[0]) if row else None
+
+    def retired(self) -> set[str]:
+        with self._explaining_faults():
+            return {device for (device,) in self._connection.execute("SELECT id FROM retired")}
+
+    def _replace_checkpoint(self, checkpoint: Checkpoint) -> None:
+        content = memoryview(tensors.encode(checkpoint.weights))
+        parts = (content[start : start + _PART_BYTES] for start in range(0, len(content), _PART_BYTES))
+        self._connection.executemany("REPLACE INTO weights VALUES (?, ?)", enumerate(parts))
+        self._connection.execute("DELETE FROM checkpoint")
+        row = (checkpoint.version, checkpoint.epsilon, checkpoint.exhausted, zlib.crc32(content))
+        self._connection.execute("INSERT INTO checkpoint VALUES (?, ?, ?, ?)", row)
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        with self._explaining_faults(), self._connection:
+            self._connection.execute("BEGIN")
+            yield self._connection
+
+    @contextmanager
+    def _explaining_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.DatabaseError, ValueError) as error:
+            if getattr(error, "sqlite_errorname", "SQLITE_CORRUPT").startswith(_SIGNS_OF_DAMAGE):
+                reason = str(error).partition("\n")[0]
+                raise damaged(self._path.parent, f"{self._path.name} is unreadable ({reason})") from error
+            raise RunFolderError(
+                f"cannot use {self._path}: {error}; check the disk's space and permissions, then run again to resume"
+            ) from error

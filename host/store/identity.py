@@ -1,0 +1,88 @@
+"""Whether a job is the one that a run was started with.
+
+The answer must survive a moved folder, a new signing key, another engine and a later compiler. So programs are compared
+by what they compute, and never by their bytes.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from device_runtime.bundle.archive import Bundle
+from device_runtime.bundle.self_test import run_self_test
+from device_runtime.engines.model import CompiledModel
+from device_runtime.errors import BundleError
+from device_runtime.schema import Schema
+from host.coordinator.federation import Federation
+
+_ABSENT = object()
+
+
+class JobIdentity(Schema):
+    """What decides a run, beside its bundle. It is stored typed, so a key added later takes its default."""
+
+    name: str
+    is_named: bool
+    """False if the name is only that of the job's file, which is free to change."""
+    seed: int
+    federation: Federation
+    data: str
+    """A digest of the examples and their split."""
+    plugins: dict[str, str]
+    """From each type that a plugin provides to a digest of its source."""
+
+
+def differences(was: JobIdentity, old: Bundle, job: JobIdentity, model: CompiledModel) -> list[str]:
+    """How `job` and its `model` differ from a run's, in a user's words. The number of rounds is free to change."""
+    found = [*_changes(_settings(was, old), _settings(job, model.bundle))]
+    if was.name != job.name and (was.is_named or job.is_named):
+        found.append(f"name was {was.name!r:.60} and is now {job.name!r:.60}")
+    if was.data != job.data:
+        found.append("the data, or its split among devices, has changed")
+    found += [
+        f"the plugin that provides {name!r} has changed"
+        for name in sorted(was.plugins | job.plugins)
+        if was.plugins.get(name) != job.plugins.get(name)
+    ]
+    # Most of the above change the model too, and to say so would only bury the cause.
+    return found or [*_model_changes(old, model)][:1]
+
+
+def _settings(job: JobIdentity, bundle: Bundle) -> dict[str, Any]:
+    return {"seed": job.seed, "federation": job.federation.model_dump(exclude={"rounds"}), "train": bundle.train_config}
+
+
+def _interface(bundle: Bundle) -> dict[str, Any]:
+    manifest = bundle.manifest
+    tensors = {spec.name: spec.model_dump(exclude={"name"}) for spec in manifest.weights}
+    return manifest.model_dump(include={"features", "label", "classes"}) | {"model": tensors}
+
+
+def _model_changes(old: Bundle, model: CompiledModel) -> Iterator[str]:
+    new = model.bundle
+    if changes := [*_changes(_interface(old), _interface(new))]:
+        yield from changes
+        return
+    before, after = old.frozen | old.starting_weights, new.frozen | new.starting_weights
+    if changed := [name for name in before if not np.array_equal(before[name], after[name])]:
+        yield f"the model's starting weights have changed, in {min(changed)!r}"
+        return
+    try:
+        run_self_test(model, old)
+    except BundleError:
+        yield "the model has the same weights, but computes something else"
+
+
+def _changes(was: Any, now: Any, place: str = "") -> Iterator[str]:
+    """Each place where two JSON documents differ."""
+    if isinstance(was, dict) and isinstance(now, dict):
+        for key in was | now:
+            yield from _changes(was.get(key, _ABSENT), now.get(key, _ABSENT), f"{place}.{key}" if place else key)
+    elif isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
+        for index, (old, new) in enumerate(zip(was, now, strict=True)):
+            yield from _changes(old, new, f"{place}[{index}]")
+    elif was is _ABSENT or now is _ABSENT:
+        yield f"{place} has been {'added' if was is _ABSENT else 'removed'}"
+    elif was != now:
+        yield f"{place} was {was!r:.60} and is now {now!r:.60}"
