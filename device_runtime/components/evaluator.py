@@ -54,7 +54,7 @@ class Evaluator(Executor):
 
 
 def evaluate(model: CompiledModel, weights: Tensors, dataset: Dataset, config: TrainConfig) -> dict[str, float]:
-    """`loss`, and `accuracy` unless the labels are values. It is for the host's own data: no filter or budget applies."""
+    """`loss`, and `accuracy` unless the labels are values. For the host's own data: no filter or budget applies."""
     ctx = Context(
         {
             ContextKey.MODEL: model,

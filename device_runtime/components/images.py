@@ -32,7 +32,7 @@ def crop(images: Array, size: tuple[int, int], padding: int, tops: Array, lefts:
     """Pad with zeros, then cut each row of the batch at its own corner."""
     if padding:
         images = np.pad(images, [(0, 0)] * (images.ndim - 2) + [(padding, padding)] * 2)
-    windows = sliding_window_view(images, size, axis=(-2, -1))  # type: ignore[call-overload]
+    windows = sliding_window_view(images, size, axis=(-2, -1))
     return np.ascontiguousarray(windows[np.arange(len(images)), ..., tops, lefts, :, :])
 
 

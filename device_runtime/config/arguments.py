@@ -11,7 +11,7 @@ _FLOAT32_MAX = 3.4e38
 
 
 def number(name: str, value: Any, low: float = -_FLOAT32_MAX, high: float = _FLOAT32_MAX) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not (value <= high and -value <= -low):
+    if isinstance(value, bool) or not isinstance(value, Real) or value < low or not value <= high:
         raise wrong(name, f"a finite number{_describe_range(low, high)}", value)
     return float(value)
 

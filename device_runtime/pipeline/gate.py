@@ -1,6 +1,6 @@
 """The last thing between a task and the network. It builds the answer from what is allowed, and drops the rest."""
 
-import math
+import sys
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -74,5 +74,5 @@ def _finite_stats(meta: Mapping[str, Any]) -> dict[str, float]:
     return {
         name: float(value)
         for name, value in (stats.items() if isinstance(stats, Mapping) else ())
-        if isinstance(name, str) and isinstance(value, Real) and math.isfinite(value)
+        if isinstance(name, str) and isinstance(value, Real) and abs(value) < sys.float_info.max
     }

@@ -10,7 +10,7 @@ import numpy as np
 
 from device_runtime.pipeline.gate import Gate, describe
 from device_runtime.pipeline.interfaces import DXO, Context, DataKind, Filter, Signal
-from device_runtime.pipeline.steps import apply_filter
+from device_runtime.pipeline.steps import Aborted, apply_filter
 from device_runtime.privacy import DPFilter
 from device_runtime.privacy.ledger import Ledger
 
@@ -23,7 +23,7 @@ class PrivateExit:
     def __init__(self, gate: Gate, config_filters: Sequence[Filter], app_filters: Sequence[Filter]) -> None:
         self._gate, self._config_filters, self._app_filters = gate, config_filters, app_filters
         self._mechanisms = [each for each in (*config_filters, *app_filters) if isinstance(each, DPFilter)]
-        # With the app's beside the config's, the update passes through both, so it is as private as the noisier makes it.
+        # An update that passes through the config's and the app's is at least as private as the noisier makes it.
         self.terms = min((each.terms for each in self._mechanisms), key=lambda terms: terms.cost)
         self._warned: set[str] = set()
 
@@ -71,9 +71,10 @@ class PrivateExit:
             shown = apply_filter(component, copy, ctx, abort_signal)
             if not all(np.array_equal(shown.data.get(key, ()), tensor) for key, tensor in sealed.data.items()):
                 self._warn_once(name, f"{name} cannot change an update that Filter.DP has sealed; list it before that")
+        except Aborted:
+            return sealed
         except Exception as error:
-            if not abort_signal.triggered:
-                self._warn_once(name, f"{name} failed after Filter.DP, and was passed over: {describe(error)}")
+            self._warn_once(name, f"{name} failed after Filter.DP, and was passed over: {describe(error)}")
             return sealed
         return DXO(sealed.kind, sealed.data, shown.meta)
 
@@ -85,7 +86,8 @@ class PrivateExit:
 
     def _zeros_after(self, error: Exception, meta: dict[str, object]) -> DXO:
         # The host will never hear of it, so this log is the only place to learn that a job is training on nothing.
-        self._warn_once("failure", f"training failed, and under Filter.DP noised zeros go instead: {describe(error)}")
+        if not isinstance(error, Aborted):
+            self._warn_once("failure", f"a task failed, so Filter.DP sent noised zeros: {describe(error)}")
         return DXO(DataKind.WEIGHT_DIFF, self._gate.zeros(), meta)
 
     def _warn_once(self, topic: str, message: str) -> None:

@@ -85,7 +85,7 @@ class Pipeline:
         randomness: Randomness,
         abort_signal: Signal,
     ) -> Result:
-        """Answer `task`, leaving `weights` untouched. A fault in a component or in the data is a report, not an error."""
+        """Answer `task`, leaving `weights` untouched. A fault in a component or the data is reported, not raised."""
         ctx = Context(
             {
                 ContextKey.RUNNER: self,
@@ -111,11 +111,11 @@ class Pipeline:
         try:
             output = self._execute(task, weights, ctx, signal)
             # A filter that builds a new DXO and forgets its `meta` should not change the update's weight.
-            counted = {MetaKey.EXAMPLES: output.meta.get(MetaKey.EXAMPLES)}
+            examples = output.meta.get(MetaKey.EXAMPLES)
             for component in self._out_filters:
                 output = apply_filter(component, output, ctx, signal)
             tensors = self._gate.tensors(output) if task.kind == "train" else {}
-            return Result(open_report(task.ticket, {**counted, **output.meta}), tensors, state)
+            return Result(open_report(task.ticket, {MetaKey.EXAMPLES: examples, **output.meta}), tensors, state)
         except Aborted:
             return Result(Report(ticket=task.ticket, outcome="aborted"), {}, state)
         except Exception as error:

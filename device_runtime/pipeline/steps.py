@@ -12,7 +12,7 @@ class Aborted(Exception):
 
 def stop_if_aborted(abort_signal: Signal) -> None:
     if abort_signal.triggered:
-        raise Aborted("a component fired the abort signal")
+        raise Aborted
 
 
 def checked(output: Any, component: object, abort_signal: Signal) -> DXO:
@@ -23,4 +23,5 @@ def checked(output: Any, component: object, abort_signal: Signal) -> DXO:
 
 
 def apply_filter(component: Filter, data: DXO, ctx: Context, abort_signal: Signal) -> DXO:
+    stop_if_aborted(abort_signal)
     return checked(component.filter(data, ctx, abort_signal), component, abort_signal)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from device_runtime.schema import Schema
 
@@ -28,6 +28,6 @@ class Report(Schema):
     """
     examples: NonNegativeInt | None = None
     """Withheld under differential privacy, where every update weighs the same."""
-    stats: dict[str, float] = {}
+    stats: dict[str, float] = Field(default_factory=dict)
     """What the config asked to send, such as `loss` and `seconds`. For an `evaluate` task, the metrics."""
     error: str | None = None
