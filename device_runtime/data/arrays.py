@@ -81,8 +81,8 @@ class Arrays(Records):
         if name not in (names := list(self._arrays)):
             fix = suggest(name, names) if names else "it is empty"
             raise DataError(f"{self.origin} has no array {name!r}; {fix}")
-        value = self._arrays[name]
         try:
+            value = self._arrays[name]
             array = np.asarray(value.detach() if hasattr(value, "detach") else value)
             if array.dtype.kind == "O":
                 array = np.array(array.tolist(), str if all(isinstance(item, str) for item in array.flat) else float)

@@ -42,6 +42,6 @@ def _fit_feature(field: Field, feature: Feature) -> Array:
     if feature.limit is not None:
         field.refuse(
             (values < 0) | (values >= feature.limit),
-            f"is out of range: the model's embedding takes ids from 0 to {feature.limit - 1}; correct it or enlarge that",
+            f"is out of range: the embedding takes ids from 0 to {feature.limit - 1}; correct it, or enlarge that",
         )
     return values

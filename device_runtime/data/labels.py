@@ -19,7 +19,7 @@ def numbered(labels: Field, classes: Sequence[str] | None) -> Field:
     if not labels.is_text and not (classes and all(isinstance(_meaning(name), float) for name in classes)):
         return labels
     if not classes:
-        raise labels.fault("holds text, but the model was packaged without classes; list them under classes")
+        raise labels.fault("holds text, but the job's labels are numbers; store numbers, or list the classes")
     texts, indices = distinct(labels.values if labels.is_text else labels.values.astype(np.dtypes.StringDType()))
     exact = {name: index for index, name in enumerate(classes)}
     loose: dict[str | float, int] = {}
@@ -39,16 +39,19 @@ def _meaning(text: str) -> str | float:
     return folded(text) if math.isnan(number) else number
 
 
-def fit_label(labels: Field, label: Label, classes: Sequence[str] | None) -> Array:
-    if labels.is_text and label.kind == "value":
-        raise labels.fault("holds text, but the loss compares numbers; use Loss.CrossEntropyLoss, or store numbers")
-    labels = numbered(labels, classes)
+def fit_label(stored: Field, label: Label, classes: Sequence[str] | None) -> Array:
+    if stored.is_text and label.kind == "value":
+        raise stored.fault("holds text, but the loss compares numbers; use Loss.CrossEntropyLoss, or store numbers")
+    labels = numbered(stored, classes)
     if label.kind == "index":
-        _check_indices(labels, label.class_count, label.ignore_index, classes)
+        _check_indices(stored, labels.values, label.class_count, label.ignore_index)
     elif label.kind != "value":
-        if _wants_one_hot(labels, label):
-            return _one_hot(labels, label, classes)
-        labels.refuse(
+        axis = label.class_axis % (1 + len(label.shape))
+        count = (1, *label.shape)[axis]
+        if count > 1 and math.prod(labels.shape) * count == math.prod(label.shape):
+            _check_indices(stored, labels.values, count, None)
+            return _one_hot(labels, label, axis)
+        stored.refuse(
             (labels.values < 0) | (labels.values > 1),
             "is out of range, since the loss takes targets from 0 to 1; "
             "list two labels under classes, or give the model an output for each class",
@@ -56,32 +59,20 @@ def fit_label(labels: Field, label: Label, classes: Sequence[str] | None) -> Arr
     return cast(reshaped(labels, label.shape, "the loss", "change the labels or the model's output"), label.dtype)
 
 
-def _check_indices(labels: Field, count: int | None, ignored: int | None, classes: Sequence[str] | None) -> None:
-    values = labels.values
-    if values.dtype.kind == "f":
-        labels.refuse(values != np.floor(values), "is not a class number; correct it, or use Loss.MSELoss for amounts")
-    wrong = (values < 0) | (values >= count) if count else values < 0
+def _check_indices(stored: Field, indices: Array, count: int | None, ignored: int | None) -> None:
+    if indices.dtype.kind == "f":
+        stored.refuse(indices % 1 != 0, "is not a class number; correct it, or use Loss.MSELoss for amounts")
+    wrong = (indices < 0) | (indices >= count) if count else indices < 0
+    if ignored is not None:
+        wrong &= indices != ignored
     scored = f"the model scores {count} classes, numbered 0 to {count - 1}" if count else "classes are numbered from 0"
-    fix = "give the model more outputs" if classes else "give the model more outputs, or list the labels under classes"
-    labels.refuse(wrong & (values != ignored) if ignored is not None else wrong, f"is out of range: {scored}; {fix}")
+    other_fix = "" if stored.is_text else ", or list the labels under classes to renumber them"
+    stored.refuse(wrong, f"is out of range: {scored}; give the model an output for each class{other_fix}")
 
 
-def _class_axis(label: Label) -> int:
-    """In a batch of labels."""
-    return label.class_axis % (1 + len(label.shape))
-
-
-def _wants_one_hot(labels: Field, label: Label) -> bool:
-    """Whether the data has one value where the loss takes one for each of several classes."""
-    count = label.shape[_class_axis(label) - 1] if label.shape else 1
-    return count > 1 and math.prod(labels.shape) * count == math.prod(label.shape)
-
-
-def _one_hot(labels: Field, label: Label, classes: Sequence[str] | None) -> Array:
-    axis = _class_axis(label)
-    before, count, after = label.shape[: axis - 1], label.shape[axis - 1], label.shape[axis:]
-    _check_indices(labels, count, None, classes)
-    indices = cast(reshaped(labels, (*before, 1, *after), "the loss", "reshape the labels"), "int64")
+def _one_hot(labels: Field, label: Label, axis: int) -> Array:
+    shape = (*label.shape[: axis - 1], 1, *label.shape[axis:])
+    indices = cast(reshaped(labels, shape, "the loss", "reshape the labels"), "int64")
     targets = np.zeros((len(indices), *label.shape), label.dtype)
     np.put_along_axis(targets, indices, 1, axis)
     return targets

@@ -64,7 +64,7 @@ def infer_classes(labels: Field, listed: tuple[str, ...] | None) -> tuple[str, .
         if (first := spellings.setdefault(folded(text), text)) != text:
             labels.refuse(
                 indices == index,
-                f"differs from {first!r} only in letter case or spacing; spell them alike, or say which exist under classes",
+                f"differs from {first!r} only in letter case or spacing; spell them alike, or list the classes",
             )
     return tuple(sorted(texts))
 

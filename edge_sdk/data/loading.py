@@ -112,6 +112,8 @@ def _load_test(
     examples = select_examples(records, columns, data.label, classes)
     for name, feature in features.items():
         shaped(examples.features[name], feature)
+    if classes and not examples.labels.is_text and not job.classes and records.class_names() not in (None, classes):
+        raise examples.labels.fault("is numbered by other `classes` than the training data's; number both alike")
     numbered(examples.labels, classes)
     return examples
 

@@ -112,7 +112,7 @@ def _refuse_deep_yaml(text: str, document: Document) -> None:
     depth = 0
     for event in yaml.parse(text, _Composer):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_DEPTH:
+        if depth > MAX_DEPTH and event.start_mark:
             raise document.fault(event.start_mark.line + 1, _TOO_DEEP)
 
 

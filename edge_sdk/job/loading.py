@@ -72,8 +72,8 @@ class _Draft:
             keys = JobKeys.model_validate({"name": self._default_name} | _without_nulls(self._keys))
         except ValidationError as error:
             raise JobError(f"{self._source_of(_place_of(error))}: {explain(error)}") from None
-        fields = dict(keys) | {"train": _as_json(keys.train, self._train_origin)}
-        return Job.model_construct(**fields, origin=self._file.origin, train_origin=self._train_origin)
+        origins = {"origin": self._file.origin, "train_origin": self._train_origin}
+        return Job.model_validate(dict(keys) | origins | {"train": _as_json(keys.train, self._train_origin)})
 
     def _expand_model(self) -> None:
         if not isinstance(self._keys.get("model"), Mapping | None):

@@ -46,7 +46,7 @@ def _is_library(file: str) -> bool:
     path = Path(file)
     if file.startswith("<frozen") or {"site-packages", "dist-packages"} & set(path.parts):
         return True
-    return any(path.is_relative_to(folder) for folder in (sysconfig.get_path("stdlib"), *_OUR_FOLDERS))
+    return any(path.is_relative_to(folder) for folder in (Path(sysconfig.get_path("stdlib")), *_OUR_FOLDERS))
 
 
 @contextmanager
