@@ -1,6 +1,6 @@
 """The last thing between a task and the network. It builds the answer from what is allowed, and drops the rest."""
 
-import sys
+import math
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -71,8 +71,12 @@ def describe(error: Exception) -> str:
 
 def _finite_stats(meta: Mapping[str, Any]) -> dict[str, float]:
     stats = meta.get(MetaKey.STATS)
-    return {
-        name: float(value)
-        for name, value in (stats.items() if isinstance(stats, Mapping) else ())
-        if isinstance(name, str) and isinstance(value, Real) and abs(value) < sys.float_info.max
-    }
+    pairs = stats.items() if isinstance(stats, Mapping) else ()
+    return {name: float(value) for name, value in pairs if isinstance(name, str) and _is_finite(value)}
+
+
+def _is_finite(value: Any) -> bool:
+    try:
+        return isinstance(value, Real) and math.isfinite(value)
+    except OverflowError:  # An integer beyond any float.
+        return False
