@@ -11,12 +11,13 @@ from device_runtime.errors import EdgeError
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once the block has finished and its bytes are on disk."""
     draft = path.parent / f".{path.name}.{secrets.token_hex(4)}.part"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
+            draft.touch(0o600 if private else 0o666)
             with draft.open("w+b") as file:
                 yield file
                 file.flush()
@@ -28,6 +29,6 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise EdgeError(f"cannot write {path}: {error.strerror or error}; choose another path or free it") from error
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    with replacing(path) as file:
+def write_atomically(path: Path, content: bytes, *, private: bool = False) -> None:
+    with replacing(path, private=private) as file:
         file.write(content)

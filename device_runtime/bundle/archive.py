@@ -27,7 +27,7 @@ SIGNATURE = "manifest.sig"
 TRAIN_CONFIG = "train_config.json"
 WEIGHTS = "weights.safetensors"
 FROZEN = "frozen.safetensors"
-SELF_TEST = "self_test.safetensors"
+SELF_TEST = "self_test.json"
 
 MAX_UNPACKED_BYTES = 4 << 30
 MAX_MANIFEST_BYTES = 16 << 20

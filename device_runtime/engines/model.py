@@ -2,12 +2,14 @@
 
 import importlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from device_runtime.bundle.archive import Bundle
 from device_runtime.bundle.manifest import Program, Slot
+from device_runtime.engines import ENGINES
 from device_runtime.engines.session import Session
 from device_runtime.errors import BundleError, DataError
 from device_runtime.pipeline.interfaces import Batch
@@ -21,31 +23,124 @@ class Outcome(NamedTuple):
     predictions: Array
 
 
+class Draws(Protocol):
+    """Uniform numbers from [0, 1), as a NumPy generator gives them."""
+
+    def random(self, size: tuple[int, ...], dtype: Any) -> Array: ...
+
+
 class CompiledModel:
     """Loads each program on first use. Not safe to share between threads."""
 
     def __init__(self, bundle: Bundle, engine: str = "onnx") -> None:
-        if engine not in bundle.manifest.engines:
+        if engine not in ENGINES or engine not in bundle.manifest.engines:
             raise BundleError(f"{bundle.path} has no program for {engine}; package it with --engines {engine}")
         self.bundle, self.manifest, self.engine = bundle, bundle.manifest, engine
-        self._sessions: dict[str, Session] = {}
 
-    def train(self, weights: Tensors, lr: float, draws: np.random.Generator) -> "Training":
+    def train(self, weights: Tensors, lr: float, draws: Draws) -> "Training":
         """Begin a task from `weights`, which are left untouched, with fresh optimizer state."""
-        return Training(self._session(self.manifest.train), self.manifest.train, self._with_frozen(weights), lr, draws)
+        return Training(self._train, weights, self._train.start(self.bundle.frozen | weights, lr), draws)
 
     def evaluate(self, weights: Tensors, batch: Batch) -> Outcome:
         """Score up to `manifest.evaluate.max_batch` rows."""
-        raise NotImplementedError
+        draws = _LazyDraws()
+        return self._evaluate.call(self._evaluate.start(self.bundle.frozen | weights), batch, draws)
+
+    @cached_property
+    def _train(self) -> "_Function":
+        return self._load(self.manifest.train)
+
+    @cached_property
+    def _evaluate(self) -> "_Function":
+        return self._load(self.manifest.evaluate)
+
+    def _load(self, program: Program) -> "_Function":
+        engine = importlib.import_module(f"device_runtime.engines.{self.engine}")
+        return _Function(program, engine.load(bytes(self.bundle.read(program.files[self.engine]))))
 
 
 class Training:
     """One task's run of steps."""
 
+    def __init__(self, function: "_Function", start: Tensors, slots: list[Any], draws: Draws) -> None:
+        self._function, self._start, self._slots, self._draws = function, start, slots, draws
+
     def step(self, batch: Batch) -> Outcome | None:
         """Train on up to `max_batch` rows. A batch under `min_batch` is skipped, and gives None."""
-        raise NotImplementedError
+        if len(batch.get_label()) < self._function.program.min_batch:
+            return None
+        return self._function.call(self._slots, batch, self._draws)
 
     def weights(self) -> Tensors:
-        """Each tensor that is not frozen, as it stands. Valid until the model next trains."""
-        raise NotImplementedError
+        """Each tensor that is not frozen, as it stands."""
+        return self._start | {name: self._slots[index] for name, index in self._function.trained.items()}
+
+
+class _Function:
+    """A loaded program, and where each of its inputs comes from."""
+
+    def __init__(self, program: Program, session: Session) -> None:
+        self.program, self._session = program, session
+        inputs = {(slot.role, slot.name): index for index, slot in enumerate(program.inputs)}
+        outputs = {(slot.role, slot.name): index for index, slot in enumerate(program.outputs)}
+        self._carried = [(index, inputs[key]) for key, index in outputs.items() if key[0] in ("weight", "state")]
+        self._per_batch = [
+            (inputs[s.role, s.name], s) for s in program.inputs if s.role in ("feature", "label", "random")
+        ]
+        self._loss, self._prediction = outputs["loss", "loss"], outputs["prediction", "prediction"]
+        self.trained = {name: inputs[role, name] for role, name in outputs if role == "weight"}
+
+    def start(self, weights: Tensors, lr: float = 0.0) -> list[Any]:
+        """The inputs, with those that change with every batch left empty."""
+        slots: list[Any] = [None] * len(self.program.inputs)
+        for index, slot in enumerate(self.program.inputs):
+            if slot.role == "weight":
+                slots[index] = _fitted(weights.get(slot.name), slot, 0)
+            elif slot.role == "state":
+                slots[index] = np.full(slot.shape_for(0), slot.initial, slot.dtype)
+            elif slot.role == "hyperparameter":
+                slots[index] = np.array({"lr": lr}[slot.name], slot.dtype)
+        return slots
+
+    def call(self, slots: list[Any], batch: Batch, draws: Draws) -> Outcome:
+        """Run on `batch`, and carry the new weights and state over into `slots`."""
+        features, label = batch.get_input(), batch.get_label()
+        if not 0 < (rows := len(label)) <= self.program.max_batch:
+            raise DataError(f"a batch has {rows} rows, but the program takes 1 to {self.program.max_batch}")
+        for index, slot in self._per_batch:
+            if slot.role == "random":
+                slots[index] = draws.random(slot.shape_for(rows), np.float32)
+            elif slot.role == "label":
+                slots[index] = _fitted(label, slot, rows)
+            else:
+                slots[index] = _fitted(
+                    features.get(slot.name) if isinstance(features, Mapping) else features, slot, rows
+                )
+        outputs = self._session.run(slots)
+        for source, target in self._carried:
+            slots[target] = outputs[source]
+        return Outcome(float(outputs[self._loss]), outputs[self._prediction])
+
+
+class _LazyDraws:
+    """For the rare model that stays random when it is evaluated: the same draws every time."""
+
+    @cached_property
+    def _generator(self) -> np.random.Generator:
+        return np.random.default_rng(0)
+
+    def random(self, size: tuple[int, ...], dtype: Any) -> Array:
+        return self._generator.random(size, dtype)
+
+
+def _fitted(data: Any, slot: Slot, rows: int) -> Array:
+    if data is None:
+        raise DataError(f"the {slot.role} {slot.name!r} is missing")
+    array = np.asarray(data, order="C")
+    if array.shape != slot.shape_for(rows):
+        raise DataError(f"the {slot.role} {slot.name!r} has shape {array.shape}, not {slot.shape_for(rows)}")
+    if array.dtype == slot.dtype:
+        return array
+    if not np.can_cast(array.dtype, slot.dtype, "same_kind"):
+        raise DataError(f"the {slot.role} {slot.name!r} is {array.dtype}, but the program takes {slot.dtype}")
+    return array.astype(slot.dtype)

@@ -1,0 +1,122 @@
+"""Proof that a program, on this engine and this hardware, trains as PyTorch did.
+
+Exporters and runtimes fail silently, with a right loss beside a wrong gradient; so the packager runs this before it
+writes a bundle, and so does each device before it trains.
+"""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+import numpy as np
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
+
+from device_runtime.bundle.archive import SELF_TEST, Bundle
+from device_runtime.bundle.manifest import Manifest
+from device_runtime.bundle.synthetic import Stream, synthetic_batch
+from device_runtime.engines.model import CompiledModel, Draws, Outcome
+from device_runtime.errors import BundleError
+from device_runtime.pipeline.interfaces import Batch
+from device_runtime.schema import Schema, explain
+from device_runtime.tensors import Array, Tensors
+
+
+class Expected(Schema):
+    sample: tuple[float, ...]
+    """PyTorch's answer, at the positions that `sample` picks."""
+    tolerance: NonNegativeFloat
+    """On the root mean square of the difference."""
+
+
+class Trial(Schema):
+    seed: NonNegativeInt
+    lr: NonNegativeFloat
+    rows: tuple[PositiveInt, ...]
+    """The size of each training step's batch. Evaluation comes first, on a batch as large as the first."""
+    blank: bool = False
+    expected: dict[str, Expected] = {}
+
+
+class SelfTest(Schema):
+    cases: tuple[tuple[Trial, ...], ...]
+    """Each case must pass, and does if any of its trials does.
+
+    Rounding can tip a ReLU over its kink, which changes a gradient by far more than rounding. That is rare, so it does
+    not happen in every trial, as a wrong rule would.
+    """
+
+
+class Run(Protocol):
+    def step(self, batch: Batch) -> Outcome | None: ...
+    def weights(self) -> Tensors: ...
+
+
+class Trainable(Protocol):
+    """A compiled model, or PyTorch itself."""
+
+    def train(self, weights: Tensors, lr: float, draws: Draws) -> Run: ...
+    def evaluate(self, weights: Tensors, batch: Batch) -> Outcome: ...
+
+
+def run_self_test(model: CompiledModel, source: Bundle | None = None) -> None:
+    """Raise unless `model` gives the answers in `source`, which by default is its own bundle."""
+    source = source or model.bundle
+    try:
+        test = SelfTest.model_validate_json(bytes(source.read(SELF_TEST)))
+    except ValidationError as error:
+        raise BundleError(f"{source.path} needs a newer release: in {SELF_TEST}, {explain(error)}") from error
+    for case in test.cases:
+        answers = (answer(model, source.manifest, source.starting_weights, trial) for trial in case)
+        if fault := first_fault(_fault(given, trial) for given, trial in zip(answers, case, strict=True)):
+            raise BundleError(f"{source.path} fails its self-test on {model.engine}: {fault}; try another engine")
+
+
+def answer(model: Trainable, manifest: Manifest, weights: Tensors, trial: Trial) -> Tensors:
+    """What a trial measures: evaluation, each step's loss, and how far each weight moved."""
+    data, draws = Stream(2 * trial.seed), Stream(2 * trial.seed + 1)
+    batches = [synthetic_batch(manifest, data, rows, blank=trial.blank) for rows in trial.rows]
+    scored = model.evaluate(weights, batches[0])
+    unmasked = np.where(np.isinf(scored.predictions), 0, scored.predictions)
+    answers = {"predictions": unmasked, "evaluation loss": np.array(scored.loss)}
+    run = model.train(weights, trial.lr, draws)
+    for number, batch in enumerate(batches, 1):
+        outcome = run.step(batch)
+        answers[f"loss of step {number}"] = np.array(outcome.loss if outcome else np.nan)
+    return answers | {
+        f"update of {name}": new.astype(np.float64) - weights[name] for name, new in run.weights().items()
+    }
+
+
+def sample(array: Array, count: int) -> Array:
+    """Up to `count` elements, strewn over the array by a large prime stride."""
+    return array.ravel()[np.arange(min(count, array.size), dtype=np.int64) * 2_654_435_761 % max(array.size, 1)]
+
+
+def root_mean_square(array: Array) -> float:
+    return float(np.sqrt(np.mean(np.square(array, dtype=np.float64)))) if array.size else 0.0
+
+
+def disagreement(name: str, given: Array, expected: Array, tolerance: float) -> str | None:
+    if given.shape != expected.shape:
+        return f"the shape of the {name} is not PyTorch's"
+    error = root_mean_square(given.astype(np.float64) - expected)
+    if error <= tolerance:  # Which NaN is not.
+        return None
+    return f"the {name} is off PyTorch's by {error:.2g}, where rounding explains {tolerance:.2g}"
+
+
+def first_fault(faults: Iterable[str | None]) -> str | None:
+    """None as soon as any trial has no fault."""
+    seen = []
+    for fault in faults:
+        if fault is None:
+            return None
+        seen.append(fault)
+    return seen[0] if seen else "it has no trial"
+
+
+def _fault(answers: Tensors, trial: Trial) -> str | None:
+    for name, expected in trial.expected.items():
+        given = sample(answers.get(name, np.empty(0)), len(expected.sample))
+        if fault := disagreement(name, given, np.array(expected.sample), expected.tolerance):
+            return fault
+    return None

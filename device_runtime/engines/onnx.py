@@ -1,0 +1,23 @@
+"""The stock ONNX Runtime, on one thread."""
+
+from collections.abc import Sequence
+
+import onnxruntime
+
+from device_runtime.tensors import Array
+
+
+class OnnxSession:
+    def __init__(self, program: bytes) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        options.log_severity_level = 4  # Faults reach the caller as exceptions.
+        self._session = onnxruntime.InferenceSession(program, options, providers=["CPUExecutionProvider"])
+        self._inputs = [spec.name for spec in self._session.get_inputs()]
+        self._outputs = [spec.name for spec in self._session.get_outputs()]
+
+    def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        return self._session.run(self._outputs, dict(zip(self._inputs, inputs, strict=True)))
+
+
+load = OnnxSession

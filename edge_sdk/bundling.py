@@ -1,0 +1,81 @@
+"""From a job to its bundle, compiling only what the cache does not hold."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from device_runtime.bundle.archive import Bundle
+from device_runtime.bundle.manifest import Feature
+from device_runtime.components import find_trainer, registry, uncovered_by_privacy
+from device_runtime.config import process_train_config
+from device_runtime.errors import ConfigError
+from edge_sdk import cache
+from edge_sdk.data.loading import JobData
+from edge_sdk.job import Job, JobError, build_model, load_plugins
+from exporters.errors import CompileError
+from host.home import signing_key
+
+logger = logging.getLogger(__name__)
+
+
+def bundle_for(job: Job, data: JobData | None, engines: Sequence[str], key: Path | None = None) -> Bundle:
+    """The bundle lies in the cache, so copy it to keep it. `key` is a PEM file; by default, the user's own."""
+    signer = signing_key(key)
+    features, label = (data.features, data.label) if data else _declared(job)
+    classes = data.classes if data else job.classes
+
+    def compile_into(path: Path) -> None:
+        from host.packager import Blueprint, ObservedLabel, package
+
+        blueprint = Blueprint(
+            model=build_model(job),
+            train_config=job.train_config,
+            features=features,
+            name=job.name,
+            label=label and ObservedLabel(*label),
+            classes=classes,
+            components=load_plugins(job.plugins),
+            output=job.model.output,
+            seed=job.seed,
+        )
+        package(blueprint, path, engines, signer)
+
+    settings = [job.name, job.seed, job.model, job.plugins, job.train_config, features, label, classes, list(engines)]
+    with _naming_files(job):
+        _review_config(job)
+        if not isinstance(job.model.build, str) or not all(isinstance(plugin, str) for plugin in job.plugins):
+            return cache.store(compile_into)  # A live object can change without leaving a trace.
+        return cache.find_or_store([*settings, signer.public_key().public_bytes_raw().hex()], compile_into)
+
+
+def _declared(job: Job) -> tuple[dict[str, Feature], tuple[str, tuple[int, ...], bool] | None]:
+    inputs = dict(job.inputs or {})
+    label = inputs.pop(job.label_name, None)
+    if not inputs:
+        raise JobError(
+            f"{job.origin} has neither data nor inputs, so the model's input is unknown; "
+            "add one, as in `inputs: {x: {shape: [1, 28, 28], dtype: float32}}`"
+        )
+    features = {name: Feature(shape=spec.shape, dtype=spec.dtype) for name, spec in inputs.items()}
+    return features, label and (job.label_name, label.shape, label.dtype != "float32")
+
+
+def _review_config(job: Job) -> None:
+    """Before torch is imported, so that a misspelling is reported at once; and whether or not the cache has it."""
+    config = process_train_config(job.train_config, registry(load_plugins(job.plugins)))
+    find_trainer(config)
+    for warning in config.warnings:
+        logger.warning("%s: %s", job.train_origin, warning)
+    if uncovered := uncovered_by_privacy(config):
+        logger.warning("Filter.DP does not cover the statistics that devices send beside it: %s", ", ".join(uncovered))
+
+
+@contextmanager
+def _naming_files(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{job.train_origin}: {error}") from error
+    except CompileError as error:
+        raise CompileError(f"{job.origin}: {error}") from error

@@ -1,0 +1,126 @@
+"""Bundles that have been compiled before.
+
+Importing torch takes longer than compiling most models, so a hit must be proved without it. An entry lists every file
+that Python read while the model was built and compiled, and holds for as long as none of them has changed.
+"""
+
+import hashlib
+import json
+import re
+import secrets
+import site
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import PydanticSerializationError, to_json
+
+from device_runtime.bundle.archive import Bundle
+from device_runtime.errors import BundleError
+from device_runtime.files import write_atomically
+from host.home import cache_folder
+
+MAX_BYTES = 2 << 30
+MAX_FILES = 400
+
+_HASHED_BYTES = 1 << 20  # A larger file is known by its size and time.
+_UNSEEN_INPUTS = re.compile(rb"\b(environ|getenv|argv|safetensors|h5py|pyarrow|sqlite3)\b")
+"""Ways to learn something without Python opening a file. A model whose source mentions one is compiled every time."""
+
+_PACKAGES = [*site.getsitepackages(), site.getusersitepackages()]
+_INSTALLED = (*_PACKAGES, sysconfig.get_path("stdlib"), "/proc/", "/sys/", "/dev/")
+_OURS = tuple(str(Path(__file__).parents[1] / name) for name in ("device_runtime", "edge_sdk", "exporters", "host"))
+
+
+def store(compile_into: Callable[[Path], None]) -> Bundle:
+    path = cache_folder() / f"{secrets.token_hex(12)}.edge"
+    _make_room()
+    compile_into(path)
+    return Bundle(path)
+
+
+def find_or_store(settings: Any, compile_into: Callable[[Path], None]) -> Bundle:
+    """`settings` is all that decides the bundle but for the contents of files."""
+    try:
+        # Installing or removing any package changes the time of its folder.
+        key = to_json([settings, str(Path.cwd()), sys.version, [_stamp(folder) for folder in _PACKAGES]])
+    except PydanticSerializationError:
+        return store(compile_into)
+    entry = cache_folder() / f"{hashlib.sha256(key).hexdigest()[:24]}.json"
+    with suppress(OSError, ValueError, KeyError, TypeError, BundleError):
+        known = json.loads(entry.read_bytes())
+        if all(_stamp(file) == stamp for file, stamp in known["files"].items()):
+            bundle = Bundle(cache_folder() / known["bundle"])
+            bundle.path.touch()
+            entry.touch()
+            return bundle
+    with _watching_reads() as read:
+        bundle = store(compile_into)
+    if not any(file.endswith(".py") and not file.startswith(_OURS) and _has_unseen_inputs(file) for file in read):
+        # A module that was imported earlier is not read again.
+        imported = {
+            vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")
+        }
+        files = read | {file for file in imported if isinstance(file, str) and not file.startswith(_INSTALLED)}
+        known = {"bundle": bundle.path.name, "files": {file: _stamp(file) for file in sorted(files)}}
+        write_atomically(entry, json.dumps(known).encode())
+    return bundle
+
+
+def _stamp(file: str) -> str:
+    path = Path(file)
+    try:
+        status = path.stat()
+        if path.is_file() and status.st_size <= _HASHED_BYTES:
+            return hashlib.sha256(path.read_bytes()).hexdigest()
+    except OSError:
+        return "absent"
+    return f"{status.st_size} {status.st_mtime_ns}"
+
+
+def _has_unseen_inputs(file: str) -> bool:
+    return Path(file).is_file() and bool(_UNSEEN_INPUTS.search(Path(file).read_bytes()))
+
+
+@contextmanager
+def _watching_reads() -> Iterator[set[str]]:
+    """Gives a set that, after the block, holds each file that it opened, other than those of installed packages."""
+    opened: list[Any] = []
+    read: set[str] = set()
+    _watchers()[id(opened)] = opened
+    try:
+        yield read
+    finally:
+        del _watchers()[id(opened)]
+    paths = {str(Path(path).absolute()) for path in opened if isinstance(path, str | Path)}
+    ignored = (*_INSTALLED, str(cache_folder().absolute()))
+    read.update(path for path in paths if not path.startswith(ignored) and "__pycache__" not in path)
+
+
+@cache
+def _watchers() -> dict[int, list[Any]]:
+    """An audit hook cannot be removed, so there is one for good."""
+    watchers: dict[int, list[Any]] = {}
+
+    def hook(event: str, args: tuple[Any, ...]) -> None:
+        if watchers and event == "open":
+            for opened in list(watchers.values()):
+                opened.append(args[0])
+
+    sys.addaudithook(hook)
+    return watchers
+
+
+def _make_room() -> None:
+    """Drop what has gone unused for longest."""
+    with suppress(OSError):  # Another process may be doing the same.
+        files = [path for path in cache_folder().iterdir() if path.suffix in (".edge", ".json")]
+        total = 0
+        for count, path in enumerate(sorted(files, key=lambda path: path.stat().st_mtime, reverse=True)):
+            total += path.stat().st_size
+            if total > MAX_BYTES or count >= MAX_FILES:
+                path.unlink()

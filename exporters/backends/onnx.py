@@ -1,0 +1,134 @@
+"""A graph as an ONNX model of standard operators, for the stock ONNX Runtime on any platform."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from exporters import ir
+from exporters.ir import Graph, Value
+from exporters.ir.batch import BATCH, is_batched
+from exporters.lowering.passes import lower
+
+SUFFIX = ".onnx"
+OPSET, IR_VERSION = 18, 8  # ONNX Runtime 1.14 and later.
+
+_TYPES = {"float32": TensorProto.FLOAT, "int64": TensorProto.INT64, "bool": TensorProto.BOOL}
+_SAME = "abs add and ceil cos div equal erf exp floor less log mul neg not or pow relu round sigmoid sign sin sqrt sub"
+_PLAIN = {op: op.capitalize() for op in (*_SAME.split(), "tanh", "where")}
+_PLAIN |= {"less_equal": "LessOrEqual", "maximum": "Max", "minimum": "Min"}
+_ALONG_AXIS = {"concat": "Concat", "gather": "GatherElements", "take": "Gather", "argmax": "ArgMax"}
+_ALONG_AXIS |= {"softmax": "Softmax", "log_softmax": "LogSoftmax"}
+
+
+def emit(graph: Graph, max_batch: int) -> bytes:
+    graph = lower(graph)
+    writer = _Writer(graph)
+    inputs = [_signature(writer.name(value), value) for value in graph.inputs]
+    for node in graph.nodes():
+        writer.name(node)
+    outputs = [
+        _signature(writer.node("Identity", writer.name(value), output=f"output.{index}"), value)
+        for index, value in enumerate(graph.outputs)
+    ]
+    body = helper.make_graph(writer.nodes, "step", inputs, outputs, writer.constants)
+    opsets = [helper.make_opsetid("", OPSET)]
+    return helper.make_model(
+        body, opset_imports=opsets, ir_version=IR_VERSION, producer_name="edge-sdk"
+    ).SerializeToString()
+
+
+def _signature(name: str, value: Value) -> ValueInfoProto:
+    shape = ["batch" if size == BATCH else size for size in value.shape]
+    return helper.make_tensor_value_info(name, _TYPES[value.dtype], shape)
+
+
+class _Writer:
+    def __init__(self, graph: Graph) -> None:
+        self.nodes: list[NodeProto] = []
+        self.constants: list[TensorProto] = []
+        self._names: dict[Any, str] = {}
+        self._batched = next(value for value in graph.inputs if value.shape[:1] == (BATCH,))
+
+    def name(self, value: Value) -> str:
+        if value not in self._names:
+            self._names[value] = self._write(value)
+        return self._names[value]
+
+    def node(self, kind: str, *inputs: str, output: str | None = None, **attrs: Any) -> str:
+        output = output or f"t{len(self.nodes)}"
+        self.nodes.append(helper.make_node(kind, inputs, [output], **attrs))
+        return output
+
+    def constant(self, data: Any, dtype: str = "int64") -> str:
+        array = np.asarray(data, dtype)
+        key = (dtype, array.shape, array.tobytes())
+        if key not in self._names:
+            self._names[key] = f"c{len(self.constants)}"
+            self.constants.append(numpy_helper.from_array(array, self._names[key]))
+        return self._names[key]
+
+    def sizes(self, shape: Sequence[int]) -> str:
+        """A vector of sizes, worked out on each run if any depends on the batch."""
+        if not any(map(is_batched, shape)):
+            return self.constant(shape)
+        if (key := ("sizes", *shape)) not in self._names:
+            rows = self.node("Shape", self.name(self._batched), end=1)
+            factors = self.sizes([size // BATCH if is_batched(size) else 0 for size in shape])
+            fixed = self.constant([0 if is_batched(size) else size for size in shape])
+            self._names[key] = self.node("Add", self.node("Mul", rows, factors), fixed)
+        return self._names[key]
+
+    def _scalar(self, size: int) -> str:
+        return self.node("Squeeze", self.sizes([size])) if is_batched(size) else self.constant(size)
+
+    def _reshape(self, name: str, shape: Sequence[int]) -> str:
+        if sum(map(is_batched, shape)) > 1:
+            return self.node("Reshape", name, self.sizes(shape))
+        return self.node("Reshape", name, self.constant([-1 if is_batched(size) else size for size in shape]))
+
+    def _write(self, value: Value) -> str:
+        op, attrs, args = value.op, value.attrs, [self.name(arg) for arg in value.args]
+        if op in _PLAIN:
+            return self.node(_PLAIN[op], *args)
+        if op in _ALONG_AXIS:
+            return self.node(_ALONG_AXIS[op], *args, axis=attrs["axis"])
+        match op:
+            case "input":
+                return attrs["name"]
+            case "constant":
+                return self.constant(attrs["data"], value.dtype)
+            case "count":
+                return self._scalar(attrs["size"])
+            case "arange":
+                return self.node("Range", self.constant(0), self._scalar(value.size), self.constant(1))
+            case "cast":
+                return self.node("Cast", *args, to=_TYPES[value.dtype])
+            case "reshape":
+                return self._reshape(args[0], value.shape)
+            case "permute":
+                return self.node("Transpose", *args, perm=attrs["order"])
+            case "expand":
+                return self.node("Expand", *args, self.sizes(value.shape))
+            case "narrow":
+                axis, start, step = attrs["axis"], attrs["start"], attrs["step"]
+                limits = (start, start + (value.shape[axis] - 1) * step + 1, axis, step)
+                return self.node("Slice", *args, *(self.constant([limit]) for limit in limits))
+            case "pad":
+                widths = self.constant(np.transpose(attrs["widths"]).ravel())
+                return self.node("Pad", *args, widths, self.constant(attrs["fill"], value.dtype))
+            case "sum" | "max" | "min":
+                return self.node(f"Reduce{op.capitalize()}", *args, self.constant(attrs["axes"]))
+            case "cumsum":
+                return self.node("CumSum", *args, self.constant(attrs["axis"]))
+            case "matmul":
+                return self.node("MatMul", *args)
+            case "scatter":
+                return self.node(
+                    "ScatterElements", *args, axis=attrs["axis"], reduction="add" if attrs["add"] else "none"
+                )
+            case "add_rows":
+                index = self.name(ir.unsqueeze(value.args[1], 1))
+                return self.node("ScatterND", args[0], index, args[2], reduction="add")
+        raise AssertionError(f"{op} was not lowered")

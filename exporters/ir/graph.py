@@ -1,0 +1,104 @@
+"""A whole program, and rewriting it."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from exporters.ir import arithmetic, movement
+from exporters.ir.value import Value
+
+Rule = Callable[..., Value | None]
+"""Takes a node whose arguments are already rewritten; gives its replacement, or None to keep it."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+    def nodes(self) -> list[Value]:
+        """All that the outputs need, each after its arguments."""
+        return ordered(self.outputs)
+
+    def users(self) -> dict[Value, list[Value | None]]:
+        """The readers of each node, with None for the caller."""
+        users: dict[Value, list[Value | None]] = {node: [] for node in self.nodes()}
+        for node in users:
+            for arg in node.args:
+                users[arg].append(node)
+        for output in self.outputs:
+            users[output].append(None)
+        return users
+
+    def rewrite(self, rules: Mapping[str, Rule]) -> "Graph":
+        """Apply the rule for each node's operation, and simplify what that allows."""
+
+        def visit(node: Value, args: tuple[Value, ...]) -> Value:
+            rule = rules.get(node.op)
+            return (rule and rule(replace(node, args=args))) or _rebuild(node, args)
+
+        return self.map(visit).deduplicate()
+
+    def deduplicate(self) -> "Graph":
+        """Compute nothing twice."""
+        seen: dict[Hashable, Value] = {}
+
+        def visit(node: Value, args: tuple[Value, ...]) -> Value:
+            attrs = tuple(attr.tobytes() if isinstance(attr, np.ndarray) else attr for attr in node.attrs.values())
+            key = (node.op, args, node.shape, node.dtype, attrs)
+            if key not in seen:
+                seen[key] = node if args == node.args else replace(node, args=args)
+            return seen[key]
+
+        return self.map(visit)
+
+    def map(self, visit: Callable[[Value, tuple[Value, ...]], Value]) -> "Graph":
+        """Replace each node with `visit(node, the replacements of its arguments)`."""
+        new: dict[Value, Value] = {}
+        for node in self.nodes():
+            new[node] = visit(node, tuple(new[arg] for arg in node.args))
+        return Graph(self.inputs, tuple(new[output] for output in self.outputs))
+
+
+def ordered(outputs: Iterable[Value]) -> list[Value]:
+    done: dict[Value, None] = {}
+    stack = [(output, False) for output in reversed(list(outputs))]
+    while stack:  # An unrolled LSTM is far deeper than Python's own stack.
+        node, ready = stack.pop()
+        if ready:
+            done[node] = None
+        elif node not in done:
+            stack += [(node, True), *((arg, False) for arg in reversed(node.args))]
+    return list(done)
+
+
+def _rebuild(node: Value, args: tuple[Value, ...]) -> Value:
+    """The same operation on new arguments, through the function that simplifies it."""
+    if args == node.args:
+        return node
+    x, attrs = args[0], node.attrs
+    match node.op:
+        case "permute":
+            return movement.permute(x, attrs["order"])
+        case "reshape":
+            return movement.reshape(x, node.shape)
+        case "expand":
+            return movement.expand(x, node.shape)
+        case "narrow":
+            return movement.narrow(x, attrs["axis"], attrs["start"], node.shape[attrs["axis"]], attrs["step"])
+        case "concat":
+            return movement.concat(args, attrs["axis"])
+        case "pad":
+            for axis, (before, after) in enumerate(attrs["widths"]):
+                x = movement.pad(x, axis, before, after, attrs["fill"])
+            return x
+        case "sum" | "max" | "min":
+            return arithmetic.reduce(node.op, x, attrs["axes"])
+        case "cast":
+            return arithmetic.cast(x, node.dtype)
+        case "where":
+            return arithmetic.where(*args)
+        case op if op in arithmetic.ELEMENTWISE:
+            return arithmetic.elementwise(op, *args)
+    return replace(node, args=args)

@@ -1,0 +1,86 @@
+"""Convolution and pooling, on `[batch, channel, *space]`. Each back end lowers these as suits its runtime."""
+
+import math
+from typing import NamedTuple
+
+from exporters.ir.value import Shape, Value
+
+
+class Window(NamedTuple):
+    """How a kernel slides along one axis."""
+
+    size: int
+    """Of the input."""
+    kernel: int
+    stride: int
+    padding: int
+    dilation: int
+    count: int
+    """Of positions: the size of the output."""
+
+    @property
+    def span(self) -> int:
+        """The length that the kernel passes over, from the start of the padding."""
+        return (self.count - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def overhang(self) -> int:
+        """How far the kernel passes the end of the input; negative if it never reaches it."""
+        return self.span - self.padding - self.size
+
+
+Windows = tuple[Window, ...]
+
+
+def sizes(windows: Windows) -> Shape:
+    return tuple(window.size for window in windows)
+
+
+def kernels(windows: Windows) -> Shape:
+    return tuple(window.kernel for window in windows)
+
+
+def counts(windows: Windows) -> Shape:
+    return tuple(window.count for window in windows)
+
+
+def taps(windows: Windows) -> int:
+    return math.prod(kernels(windows))
+
+
+def conv(x: Value, weight: Value, windows: Windows, groups: int) -> Value:
+    shape = (x.shape[0], weight.shape[0], *counts(windows))
+    return Value("conv", (x, weight), shape, "float32", {"windows": windows, "groups": groups})
+
+
+def conv_input_grad(grad: Value, weight: Value, windows: Windows, groups: int) -> Value:
+    """Also the forward pass of a transposed convolution."""
+    shape = (grad.shape[0], weight.shape[1] * groups, *sizes(windows))
+    return Value("conv_input_grad", (grad, weight), shape, "float32", {"windows": windows, "groups": groups})
+
+
+def conv_weight_grad(grad: Value, x: Value, windows: Windows, groups: int) -> Value:
+    shape = (grad.shape[1], x.shape[1] // groups, *kernels(windows))
+    return Value("conv_weight_grad", (grad, x), shape, "float32", {"windows": windows, "groups": groups})
+
+
+def max_pool(x: Value, windows: Windows) -> Value:
+    return Value("max_pool", (x,), (*x.shape[:2], *counts(windows)), "float32", {"windows": windows})
+
+
+def max_pool_grad(grad: Value, x: Value, windows: Windows) -> Value:
+    """A tie goes to the first maximum, as in PyTorch."""
+    return Value("max_pool_grad", (grad, x), x.shape, "float32", {"windows": windows})
+
+
+def sum_pool(x: Value, windows: Windows) -> Value:
+    return Value("sum_pool", (x,), (*x.shape[:2], *counts(windows)), "float32", {"windows": windows})
+
+
+def sum_pool_grad(grad: Value, windows: Windows) -> Value:
+    return Value("sum_pool_grad", (grad,), (*grad.shape[:2], *sizes(windows)), "float32", {"windows": windows})
+
+
+def relu_grad(grad: Value, output: Value) -> Value:
+    """`grad` where the ReLU's `output` is above zero. It has a name so that lowering can move it past a pool."""
+    return Value("relu_grad", (grad, output), output.shape, "float32")

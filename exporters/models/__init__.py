@@ -1,0 +1,1 @@
+"""A model, its loss and its optimizer, as PyTorch holds them."""

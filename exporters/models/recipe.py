@@ -1,0 +1,114 @@
+"""What one training step is. The tracer records these functions, and the check runs the same ones eagerly."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from device_runtime.bundle.manifest import Feature, Label
+from device_runtime.errors import suggest
+from exporters.errors import CompileError
+
+MakeOptimizer = Callable[[Sequence[Tensor]], torch.optim.Optimizer]
+
+
+@dataclass(frozen=True)
+class Network:
+    """A model with named inputs and one output."""
+
+    module: nn.Module
+    features: Mapping[str, Feature]
+    """As the model gets them, after any transform."""
+    output: str | int | None = None
+    """Which of a dict or a tuple of outputs is the prediction."""
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The `state_dict`, with each tied tensor once, under its first name."""
+        return {names[0]: tensor for tensor, names in self._names().items()}
+
+    def aliases(self) -> dict[str, tuple[str, ...]]:
+        return {first: tuple(others) for first, *others in self._names().values()}
+
+    def _names(self) -> dict[Tensor, list[str]]:
+        names: dict[Tensor, list[str]] = {}
+        for name, tensor in self.module.state_dict(keep_vars=True).items():
+            if isinstance(tensor, Tensor):
+                names.setdefault(tensor, []).append(name)
+        return names
+
+    def predict(self, tensors: dict[str, Tensor], features: Mapping[str, Tensor]) -> Tensor:
+        """Run on `tensors` in place of the module's own. A buffer that it assigns anew is replaced in `tensors`."""
+        by_name = set(features) <= set(inspect.signature(self.module.forward).parameters)
+        args, kwargs = ((), dict(features)) if by_name else (tuple(features.values()), {})
+        return self._pick(torch.func.functional_call(self.module, tensors, args, kwargs))
+
+    def _pick(self, outputs: Any) -> Tensor:
+        if isinstance(outputs, Tensor):
+            return outputs
+        if not isinstance(outputs, Mapping | tuple | list):
+            raise CompileError(
+                f"the model returns {type(outputs).__name__}; return a tensor, or a dict or tuple of them"
+            )
+        if isinstance(outputs, Mapping):
+            choices = dict(outputs)
+        else:
+            choices = dict(enumerate(outputs)) | dict(zip(getattr(outputs, "_fields", ()), outputs, strict=False))
+        choices = {key: choice for key, choice in choices.items() if isinstance(choice, Tensor)}
+        usual = [key for key in ("logits", 0) if key in choices] or (list(choices) if len(choices) == 1 else [])
+        key = usual[0] if self.output is None and usual else self.output
+        if key not in choices:
+            problem = "returns several outputs" if key is None else f"has no output {key!r}"
+            hint = suggest("" if key is None else str(key), map(str, choices))
+            raise CompileError(f"the model {problem}; set model.output to the one that the loss takes: {hint}")
+        return choices[key]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    network: Network
+    label: Label
+    """As the loss gets it, after any transform."""
+    loss: nn.Module
+    make_optimizer: MakeOptimizer
+    max_grad_norm: float | None = None
+
+    def score(self, tensors: dict[str, Tensor], features: Mapping[str, Tensor], label: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss and the predictions."""
+        predictions = self.network.predict(tensors, features)
+        scores = predictions
+        if self.label.kind in ("index", "distribution") and self.label.class_axis != 1:
+            scores = predictions.movedim(self.label.class_axis, 1)
+            label = label.movedim(self.label.class_axis, 1) if self.label.kind == "distribution" else label
+        loss = self.loss(scores, label)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise CompileError(f"{type(self.loss).__name__} must give one number for a batch; use reduction 'mean'")
+        return loss.reshape(()), predictions
+
+    def backward(self, loss: Tensor, tensors: Mapping[str, Tensor]) -> None:
+        """Set `.grad` on each trainable tensor that the loss depends on."""
+        trainable = [tensor for tensor in tensors.values() if tensor.requires_grad]
+        if not loss.requires_grad:
+            raise CompileError("the loss depends on no trainable parameter; unfreeze one, and do not detach the output")
+        for tensor, grad in zip(trainable, torch.autograd.grad(loss, trainable, allow_unused=True), strict=True):
+            tensor.grad = None if grad is None else grad.to_dense().clone()
+        if self.max_grad_norm is not None:
+            nn.utils.clip_grad_norm_(trainable, self.max_grad_norm, foreach=False)
+
+
+@contextmanager
+def plain_kernels() -> Iterator[None]:
+    """Keep PyTorch from fused kernels, which have no rules and draw their own random numbers."""
+    fast_attention = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+            with torch.backends.mkldnn.flags(enabled=False), torch.backends.nnpack.flags(enabled=False):
+                yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_attention)

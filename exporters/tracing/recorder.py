@@ -1,0 +1,208 @@
+"""Records each ATen operator that runs, forwards or backwards, as nodes of our own graph."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from device_runtime.bundle.manifest import DType
+from exporters import ir
+from exporters.errors import CompileError, Unsupported
+from exporters.ir import Value
+from exporters.tracing.draws import RANDOM
+from exporters.tracing.rules import REFUSALS, REWRITES, RULES
+from exporters.tracing.sites import Locator, Site
+from exporters.tracing.views import LENSES, Storage, View
+
+MAX_OPERATORS = 300_000
+"""Loops are unrolled. A step of an LSTM layer takes about fifty, backward pass included."""
+
+_MAX_FOLDED = 1 << 16  # Elements. A larger result is computed on the device, where a rule allows, and not stored.
+_PLACEMENT = frozenset({"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"})
+
+
+def dtype_of(tensor: Tensor) -> DType:
+    if tensor.is_complex():
+        raise Unsupported("it uses complex numbers", "keep the real and imaginary parts in separate tensors")
+    return "float32" if tensor.is_floating_point() else "bool" if tensor.dtype is torch.bool else "int64"
+
+
+class Recorder(TorchDispatchMode):
+    """PyTorch runs on fake tensors, which gives shapes and drives autograd; beside each we keep its `Value`."""
+
+    def __init__(self, locator: Locator) -> None:
+        super().__init__()
+        self.draws: list[Value] = []
+        self._fake = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._locator = locator
+        self._storages: dict[int, tuple[Tensor, Storage]] = {}  # Holding the tensor keeps its id from being reused.
+        self._sites: dict[int, Site] = {}
+        self._outermost: tuple[Any, Site | None] | None = None
+        self._operators = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise torch imports its whole compiler, for a second, only to disable it here.
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        try:
+            with self._fake, self:
+                yield
+        except CompileError:
+            raise
+        except Exception as error:
+            site = (self._outermost and self._outermost[1]) or self._locator.of_error(error)
+            problem = error if isinstance(error, Unsupported) else _explain(error)
+            raise CompileError(f"cannot compile {site}: {problem}") from error
+
+    def tensor(self, value: Value) -> Tensor:
+        """A tensor for PyTorch to compute with, which stands for `value`."""
+        fake = FakeTensor(self._fake, _meta(value), torch.device("cpu"))
+        self._storages[id(fake)] = fake, Storage(value)
+        return fake
+
+    def value(self, tensor: Tensor) -> Value:
+        return self._storage(tensor).read()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "profiler" or func is torch.ops.prim.device.default:
+            return func(*args, **kwargs or {})
+        if self._outermost:
+            return self._record(func, args, kwargs or {})
+        self._outermost = func, self._forward_site()
+        result = self._record(func, args, kwargs or {})
+        self._outermost = None
+        return result
+
+    def _forward_site(self) -> Site | None:
+        """In the backward pass, where the operator's forward half ran. In the forward pass, note that for later."""
+        if node := torch._C._current_autograd_node():
+            return self._sites.get(node._sequence_nr())
+        if torch.is_grad_enabled() and (number := torch.autograd._get_sequence_nr() - 1) not in self._sites:
+            self._sites[number] = self._locator.of_caller()
+        return None
+
+    def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._operators += 1
+        if self._operators > MAX_OPERATORS:
+            raise Unsupported(f"its loops unroll to over {MAX_OPERATORS:,} operators", "use shorter sequences")
+        name = func.overloadpacket.__name__
+        if name in RANDOM:
+            return self._inline(RANDOM[name], self._draw, *args, **kwargs)
+        if name in LENSES or (name.endswith("_") and name[:-1] in LENSES):
+            return self._view(func, name, args, kwargs)
+        if name in REWRITES and (result := self._inline(REWRITES[name], *args, **kwargs)) is not NotImplemented:
+            return result
+        if name.endswith("_") and not name.endswith("__") and name not in REFUSALS:
+            return self._assign(args[0], self._inline(self._pure(name), *args, **kwargs))
+        if (out := kwargs.pop("out", None)) is not None:
+            return self._assign(out, self._inline(func.overloadpacket, *args, **kwargs))
+        if (result := self._fold(func, name, args, kwargs)) is not NotImplemented:
+            return result
+        if name in RULES:
+            return self._apply(func, RULES[name], args, kwargs)
+        if name in REFUSALS:
+            raise Unsupported(*REFUSALS[name])
+        if (result := self._inline(decomposition_table.get(func, func.decompose), *args, **kwargs)) is NotImplemented:
+            raise self._no_rule()
+        return result
+
+    def _no_rule(self) -> Unsupported:
+        assert self._outermost
+        return Unsupported(
+            f"there is no rule for the operator {self._outermost[0].overloadpacket}",
+            "write it with the layers and operators that docs/models.md lists, or move it into the data's preparation",
+        )
+
+    def _pure(self, name: str) -> Any:
+        if not hasattr(torch.ops.aten, name[:-1]):
+            raise self._no_rule()
+        return getattr(torch.ops.aten, name[:-1])
+
+    def _inline(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return function(*args, **kwargs)
+
+    def _storage(self, tensor: Tensor) -> Storage:
+        if id(tensor) not in self._storages:  # One that the model holds outside its `state_dict`.
+            with unset_fake_temporarily(), torch._C._DisableTorchDispatch():
+                data = tensor.detach().to(getattr(torch, dtype_of(tensor))).numpy()
+            self._storages[id(tensor)] = tensor, _Fixed(ir.constant(data))
+        return self._storages[id(tensor)][1]
+
+    def _view(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        parent, before = self._storage(args[0]), tuple(args[0].shape)
+        if name == "lift_fresh":  # What `torch.tensor(...)` makes is the caller's own to change.
+            return self.tensor(parent.read())
+        result = func(*args, **kwargs)
+        lens = LENSES[name.removesuffix("_")](before, tuple(result.shape), *args[1:], **kwargs)
+        self._storages[id(result)] = result, View(parent, lens)
+        return result
+
+    def _assign(self, target: Tensor, source: Tensor) -> Tensor:
+        self._storage(target).write(ir.expand(ir.cast(self.value(source), dtype_of(target)), target.shape))
+        return target
+
+    def _apply(self, func: Any, rule: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        settings = {key: setting for key, setting in kwargs.items() if key not in _PLACEMENT}
+        operands, settings = tree_map_only(Tensor, self.value, (args, settings))
+        values = rule(*operands, **settings)
+        if values is NotImplemented:
+            raise self._no_rule()
+        result = func(*args, **kwargs)
+        pairs = [(result, values)] if isinstance(result, Tensor) else zip(result, values, strict=True)
+        for tensor, value in pairs:
+            if tensor is not None:
+                value = ir.full(tensor.shape, 0) if value is None else ir.reshape(value, tensor.shape)
+                self._storages[id(tensor)] = tensor, Storage(ir.cast(value, dtype_of(tensor)))
+        return result
+
+    def _fold(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Compute now what is the same on every run, such as a causal mask. That needs no rule."""
+        leaves = tree_leaves((args, kwargs))
+        values = [self.value(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
+        if any(ir.known(value) is None or value.is_batched for value in values):
+            return NotImplemented
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise self._no_rule()
+        if any(isinstance(leaf, int | float) and ir.number(leaf).op != "constant" for leaf in leaves):
+            return NotImplemented
+        if name in RULES and (not values or any(value.size > _MAX_FOLDED for value in values)) and name != "arange":
+            return NotImplemented
+        known = {id(leaf): ir.known(self.value(leaf)) for leaf in leaves if isinstance(leaf, Tensor)}
+        with unset_fake_temporarily():
+            real = tree_map_only(Tensor, lambda t: torch.tensor(known[id(t)], dtype=t.dtype), (args, kwargs))
+            result = func(*real[0], **real[1])
+            return tree_map_only(Tensor, lambda tensor: self.tensor(self.value(tensor)), result)
+
+    def _draw(self, shape: Sequence[int]) -> Tensor:
+        """A program takes its draws as `[batch, n]` or `[n]`, whatever shape the model wants them in."""
+        size = torch.Size(shape).numel()
+        flat = (ir.BATCH, size // ir.BATCH) if ir.is_batched(size) else (size,)
+        self.draws.append(ir.placeholder(f"random.{len(self.draws)}", flat, "float32"))
+        return self.tensor(ir.reshape(self.draws[-1], shape))
+
+
+class _Fixed(Storage):
+    def write(self, value: Value) -> None:
+        raise Unsupported("it changes a tensor that is not in the model's state_dict", "use register_buffer for it")
+
+
+def _meta(value: Value) -> Tensor:
+    with unset_fake_temporarily(), torch._C._DisableTorchDispatch():
+        return torch.empty(value.shape, dtype=getattr(torch, value.dtype), device="meta")
+
+
+def _explain(error: Exception) -> str:
+    reason = str(error).partition("\n")[0]
+    return (
+        f"it runs in PyTorch but not on tensors without data ({type(error).__name__}: {reason}); "
+        "keep the forward pass to torch operators, with no NumPy, and no sizes that depend on the data"
+    )

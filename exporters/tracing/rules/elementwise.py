@@ -1,0 +1,131 @@
+"""Arithmetic, comparisons, activations and their gradients."""
+
+import math
+from functools import partial
+from typing import Any
+
+from exporters import ir
+from exporters.ir import Operand, Value, spatial
+from exporters.ir import elementwise as op
+from exporters.tracing.rules.tables import RULES, rule
+
+_SAME = "abs ceil cos erf exp floor log maximum minimum mul neg relu sigmoid sign sin sqrt tanh"
+_RENAMED = {
+    "eq": "equal",
+    "le": "less_equal",
+    "lt": "less",
+    "sgn": "sign",
+    "clamp_min": "maximum",
+    "clamp_max": "minimum",
+}
+
+RULES.update({name: partial(op, name) for name in _SAME.split()})
+RULES.update({name: partial(op, ours) for name, ours in _RENAMED.items()})
+RULES.update({f"logical_{name}": partial(op, name) for name in ("and", "not", "or")})
+RULES.update(
+    add=lambda a, b, alpha=1: op("add", a, ir.number(b) * alpha),
+    sub=lambda a, b, alpha=1: op("sub", a, ir.number(b) * alpha),
+    rsub=lambda a, b, alpha=1: b - a * alpha,
+    addcmul=lambda x, a, b, value=1: x + a * value * b,
+    addcdiv=lambda x, a, b, value=1: x + a * value / b,
+    lerp=lambda a, b, weight: a + (b - a) * weight,
+    reciprocal=lambda x: 1.0 / x,
+    rsqrt=lambda x: 1.0 / op("sqrt", x),
+    expm1=lambda x: op("exp", x) - 1,
+    exp2=lambda x: op("exp", x * math.log(2)),
+    log1p=lambda x: op("log", x + 1),
+    log2=lambda x: op("log", x) / math.log(2),
+    log10=lambda x: op("log", x) / math.log(10),
+    tan=lambda x: op("sin", x) / op("cos", x),
+    round=lambda x, decimals=0: op("round", x * 10**decimals) / 10**decimals,
+    gt=lambda a, b: a > b,
+    ge=lambda a, b: a >= b,
+    ne=lambda a, b: op("not", op("equal", a, b)),
+    isnan=lambda x: op("not", op("equal", x, x)),
+    isinf=lambda x: op("equal", op("abs", x), math.inf),
+    logical_xor=lambda a, b: op("not", op("equal", ir.cast(a, "bool"), ir.cast(b, "bool"))),
+    where=ir.where,
+    masked_fill=lambda x, mask, fill: ir.where(mask, fill, x),
+    hardtanh=lambda x, low=-1, high=1: _clamp(x, low, high),
+    silu=lambda x: x * op("sigmoid", x),
+    sigmoid_backward=lambda grad, y: grad * (y - y * y),
+    tanh_backward=lambda grad, y: grad * (1 - y * y),
+)
+
+
+def _bitwise(name: str, *operands: Operand) -> Any:
+    return RULES[f"logical_{name}"](*operands) if ir.promote(*operands)[0].dtype == "bool" else NotImplemented
+
+
+RULES.update({f"bitwise_{name}": partial(_bitwise, name) for name in ("and", "not", "or", "xor")})
+
+
+@rule("clamp")
+def _clamp(x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
+    x = x if min is None else op("maximum", x, min)
+    return x if max is None else op("minimum", x, max)
+
+
+@rule("div")
+def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
+    a, b = ir.promote(a, b)
+    if rounding_mode is None:
+        return a / b
+    if a.dtype == "float32":
+        return op("floor", a / b) if rounding_mode == "floor" else op("sign", a / b) * op("floor", op("abs", a / b))
+    towards_zero = op("div", a, b)
+    return towards_zero - ((a - towards_zero * b) * b < 0) if rounding_mode == "floor" else towards_zero
+
+
+RULES.update(
+    floor_divide=partial(_divide, rounding_mode="floor"),
+    remainder=lambda a, b: a - _divide(a, b, "floor") * b,
+    fmod=lambda a, b: a - _divide(a, b, "trunc") * b,
+)
+
+
+@rule("pow")
+def _power(base: Operand, exponent: Operand) -> Value:
+    """The usual exponents avoid the general kernel, which is many times slower."""
+    base = ir.number(base)
+    match exponent:
+        case 2:
+            return base * base
+        case 3:
+            return base * base * base
+        case 0.5:
+            return op("sqrt", base)
+        case -0.5 | -1 | -2:
+            return 1.0 / _power(base, -exponent)
+    return op("pow", base, exponent)
+
+
+@rule("threshold_backward")
+def _threshold_backward(grad: Value, x: Value, threshold: float) -> Value:
+    source = x.args[0] if x.op == "permute" else x
+    return spatial.relu_grad(grad, x) if threshold == 0 and source.op == "relu" else grad * (x > threshold)
+
+
+@rule("hardtanh_backward")
+def _hardtanh_backward(grad: Value, x: Value, low: float, high: float) -> Value:
+    return grad * op("and", x > low, x < high)
+
+
+def _gelu_gate(x: Value, approximate: str) -> tuple[Value, Value]:
+    """The share of `x` that passes, and its derivative."""
+    if approximate == "tanh":
+        scale, square = math.sqrt(2 / math.pi), x * x
+        tanh = op("tanh", x * (square * (0.044715 * scale) + scale))
+        return tanh * 0.5 + 0.5, (1 - tanh * tanh) * (square * (1.5 * 0.044715 * scale) + 0.5 * scale)
+    return op("erf", x * math.sqrt(0.5)) * 0.5 + 0.5, op("exp", x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+
+
+@rule("gelu")
+def _gelu(x: Value, approximate: str = "none") -> Value:
+    return x * _gelu_gate(x, approximate)[0]
+
+
+@rule("gelu_backward")
+def _gelu_backward(grad: Value, x: Value, approximate: str = "none") -> Value:
+    gate, slope = _gelu_gate(x, approximate)
+    return grad * (gate + x * slope)

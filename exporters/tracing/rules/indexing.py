@@ -1,0 +1,136 @@
+"""Embeddings, gathers, scatters and advanced indexing; and the likelihood loss, which is one of them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from exporters import ir
+from exporters.errors import Unsupported
+from exporters.ir import Operand, Value
+from exporters.ir import elementwise as op
+from exporters.tracing.rules.tables import REFUSALS, RULES, rule
+
+_NO_REDUCTION, _MEAN = 0, 1
+
+
+def _differs(a: Value, b: Operand) -> Value:
+    return op("not", op("equal", a, b))
+
+
+RULES.update(
+    embedding=lambda table, index, *_: ir.take(table, index, 0),
+    index_select=lambda x, dim, index: ir.take(x, index, dim),
+    gather=lambda x, dim, index, sparse_grad=False: ir.gather(x, index, dim),
+    scatter_add=lambda x, dim, index, source: _scatter(x, dim, index, source, reduce="add"),
+)
+
+
+@rule("embedding_dense_backward")
+def _embedding_backward(grad: Value, index: Value, rows: int, padding_idx: int, scale_grad_by_freq: bool) -> Value:
+    index, grad = ir.reshape(index, [-1]), ir.reshape(grad, [-1, grad.shape[-1]])
+    if scale_grad_by_freq:
+        grad /= ir.take(ir.add_rows(ir.full([rows, 1], 0), index, ir.full([index.size, 1], 1)), index, 0)
+    if padding_idx >= 0:
+        grad *= ir.unsqueeze(_differs(index, padding_idx), 1)
+    return ir.add_rows(ir.full([rows, grad.shape[1]], 0), index, grad)
+
+
+@rule("scatter")
+def _scatter(x: Value, dim: int, index: Value, source: Operand, reduce: str | None = None) -> Any:
+    if reduce not in (None, "add"):
+        return NotImplemented
+    source = source if isinstance(source, Value) else ir.full(index.shape, source, x.dtype)
+    for axis, size in enumerate(index.shape):
+        source = ir.narrow(source, axis, 0, size)
+    x, source = ir.promote(x, source, at_least="int64")
+    return ir.scatter(x, index, source, dim, add=reduce == "add")
+
+
+@rule("index_add")
+def _index_add(x: Value, dim: int, index: Value, source: Value, alpha: float = 1) -> Value:
+    added = ir.add_rows(ir.move_axis(x, dim, 0), ir.reshape(index, [-1]), ir.move_axis(source * alpha, dim, 0))
+    return ir.move_axis(added, 0, dim)
+
+
+class _Subscript:
+    """`x[i, :, j]` as one index into the rows of a tensor whose indexed axes are merged and first."""
+
+    def __init__(self, x: Value, indices: Sequence[Value | None]) -> None:
+        given = [index for entry in indices for index in _as_positions(entry)]
+        axes = [axis for axis, index in enumerate(given) if index is not None]
+        self.order = [*axes, *(axis for axis in range(x.rank) if axis not in axes)]
+        self.moved = ir.permute(x, self.order)
+        self.rows = ir.reshape(self.moved, [-1, *self.moved.shape[len(axes) :]])
+        self.index = ir.constant(0)
+        for size, index in zip(x.shape, given, strict=False):
+            if index is not None:
+                self.index = self.index * size + ir.where(index < 0, index + size, index)
+        # NumPy's rule: the index's axes stand where the indexed ones were if those are neighbours, and else first.
+        place, rank = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0, self.index.rank
+        self.placed = [*range(rank, rank + place), *range(rank), *range(rank + place, rank + self.rows.rank - 1)]
+
+
+def _as_positions(index: Value | None) -> list[Value | None]:
+    if index is None or index.dtype != "bool":
+        return [index]
+    if index.is_batched or (mask := ir.known(index)) is None:
+        raise Unsupported(*REFUSALS["masked_select"])
+    return [ir.constant(positions) for positions in np.nonzero(mask)]
+
+
+@rule("index", "_unsafe_index")
+def _index(x: Value, indices: Sequence[Value | None]) -> Value:
+    subscript = _Subscript(x, indices)
+    return ir.permute(ir.take(subscript.rows, subscript.index, 0), subscript.placed)
+
+
+@rule("index_put", "_unsafe_index_put", "_index_put_impl")
+def _index_put(x: Value, indices: Sequence[Value | None], source: Value, accumulate: bool = False, *_: Any) -> Value:
+    mask = indices[-1]
+    if mask and mask.dtype == "bool" and source.size == 1 and not any(indices[:-1]):
+        mask = ir.reshape(mask, mask.shape + (1,) * (x.rank - mask.rank - len(indices) + 1))
+        return ir.where(mask, ir.reshape(source, []) + (x if accumulate else 0), x)
+    subscript = _Subscript(x, indices)
+    rows, index = subscript.rows, ir.reshape(subscript.index, [-1])
+    shape = (*subscript.index.shape, *rows.shape[1:])
+    source = ir.permute(ir.expand(source, [shape[axis] for axis in subscript.placed]), ir.inverse(subscript.placed))
+    source = ir.reshape(source, [index.size, *rows.shape[1:]])
+    if accumulate:
+        rows = ir.add_rows(rows, index, source)
+    else:
+        rows = _scatter(rows, 0, ir.expand(ir.along(index, 0, rows.rank), source.shape), source)
+    return ir.permute(ir.reshape(rows, subscript.moved.shape), ir.inverse(subscript.order))
+
+
+def _label_weights(x: Value, target: Value, weight: Value | None, ignore_index: int) -> tuple[Value, Value]:
+    """Each label, made safe to index with, and how much it counts. Both have the class axis, with size 1."""
+    target = ir.reshape(target, ir.resized(x.shape, min(1, x.rank - 1), 1))
+    counted = _differs(target, ignore_index)
+    target *= counted
+    return target, ir.cast(counted, "float32") * (ir.take(weight, target, 0) if weight else 1)
+
+
+@rule("nll_loss_forward", "nll_loss2d_forward")
+def _nll(x: Value, target: Value, weight: Value | None, reduction: int, ignore_index: int) -> tuple[Value, Value]:
+    target, weights = _label_weights(x, target, weight, ignore_index)
+    losses = op("maximum", ir.gather(x, target, min(1, x.rank - 1)), -3e38) * -weights  # As -inf times 0 is NaN.
+    total_weight = ir.total(weights, range(x.rank))
+    if reduction == _NO_REDUCTION:
+        return losses, total_weight
+    loss = ir.total(losses, range(x.rank))
+    return loss / total_weight if reduction == _MEAN else loss, total_weight
+
+
+@rule("nll_loss_backward", "nll_loss2d_backward")
+def _nll_backward(
+    grad: Value, x: Value, target: Value, weight: Value | None, reduction: int, ignore_index: int, total_weight: Value
+) -> Value:
+    target, weights = _label_weights(x, target, weight, ignore_index)
+    if reduction == _NO_REDUCTION:
+        grad = ir.reshape(grad, target.shape)
+    elif reduction == _MEAN:  # If every label is ignored, the loss is NaN and yet PyTorch's gradient is zero.
+        grad /= op("maximum", total_weight, math.ldexp(1, -100))
+    axis = min(1, x.rank - 1)
+    return op("equal", ir.along(ir.arange(x.shape[axis]), axis, x.rank), target) * (weights * -grad)

@@ -1,0 +1,117 @@
+"""Batch, instance, layer and group normalisation: one formula over different axes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from exporters import ir
+from exporters.ir import Value
+from exporters.tracing.rules.tables import rewrite, rule
+
+Triple = tuple[Value | None, Value | None, Value | None]
+
+
+def _normalise(x: Value, axes: Sequence[int], weight: Value | None, bias: Value | None, eps: float) -> Triple:
+    """The output, the mean, and one over the deviation."""
+    mean = ir.mean(x, axes)
+    centred = x - mean
+    scale = 1.0 / ir.elementwise("sqrt", ir.mean(centred * centred, axes) + eps)
+    return _affine(centred, scale, weight, bias), mean, scale
+
+
+def _affine(centred: Value, scale: Value, weight: Value | None, bias: Value | None) -> Value:
+    if weight and (scale * weight).size < centred.size:
+        return centred * (scale * weight) + (bias or 0)
+    return centred * scale * (weight or 1) + (bias or 0)
+
+
+def _gradients(
+    grad: Value, x: Value, axes: Sequence[int], weight: Value | None, mean: Value, scale: Value, shared: Sequence[int]
+) -> Triple:
+    """Of the input, the weight and the bias. `shared` are the axes along which a weight serves many elements."""
+    normal, weighted = (x - mean) * scale, grad * (weight or 1)
+    of_input = (weighted - ir.mean(weighted, axes) - normal * ir.mean(weighted * normal, axes)) * scale
+    return of_input, ir.total(grad * normal, shared), ir.total(grad, shared)
+
+
+@rule("native_layer_norm")
+def _layer_norm(x: Value, shape: Sequence[int], weight: Value | None, bias: Value | None, eps: float) -> Triple:
+    return _normalise(x, range(x.rank - len(shape), x.rank), weight, bias, eps)
+
+
+@rule("native_layer_norm_backward")
+def _layer_norm_backward(
+    grad: Value, x: Value, shape: Sequence[int], mean: Value, scale: Value, weight: Value | None, *_: Any
+) -> Triple:
+    first = x.rank - len(shape)
+    return _gradients(grad, x, range(first, x.rank), weight, mean, scale, range(first))
+
+
+def _grouped(x: Value, groups: int) -> Value:
+    return ir.reshape(x, ir.resized(x.shape, 1, groups, x.shape[1] // groups))
+
+
+def _per_channel(vector: Value | None, x: Value, groups: int) -> Value | None:
+    return vector and _grouped(ir.along(vector, 1, x.rank), groups)
+
+
+@rule("native_group_norm")
+def _group_norm(x: Value, weight: Value | None, bias: Value | None, *sizes: Any) -> Triple:
+    groups, eps = sizes[-2:]
+    weight, bias = (_per_channel(vector, x, groups) for vector in (weight, bias))
+    return _normalise(_grouped(x, groups), range(2, x.rank + 1), weight, bias, eps)
+
+
+@rule("native_group_norm_backward")
+def _group_norm_backward(grad: Value, x: Value, mean: Value, scale: Value, weight: Value | None, *sizes: Any) -> Triple:
+    groups = sizes[-2]
+    mean, scale = (ir.reshape(moment, moment.shape + (1,) * (x.rank - 1)) for moment in (mean, scale))
+    axes, shared = range(2, x.rank + 1), [0, *range(3, x.rank + 1)]
+    weight = _per_channel(weight, x, groups)
+    return _gradients(_grouped(grad, groups), _grouped(x, groups), axes, weight, mean, scale, shared)
+
+
+@rewrite("native_batch_norm")
+def _batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Any,
+    running_var: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """In torch, since it writes to its running statistics."""
+    axes, shape = [0, *range(2, x.ndim)], [-1] + [1] * (x.ndim - 2)
+    var, mean = torch.var_mean(x, axes, correction=0) if training else (running_var, running_mean)
+    if training and running_mean is not None:
+        count = x.numel() // x.shape[1]
+        running_mean.lerp_(mean, momentum)
+        running_var.lerp_(var * count / (count - 1), momentum)
+    scale = (var + eps).rsqrt()
+    y = (x - mean.view(shape)) * (scale if weight is None else scale * weight).view(shape)
+    return y if bias is None else y + bias.view(shape), mean.clone(), scale
+
+
+@rule("native_batch_norm_backward")
+def _batch_norm_backward(
+    grad: Value,
+    x: Value,
+    weight: Value | None,
+    _mean: Any,
+    _var: Any,
+    mean: Value,
+    scale: Value,
+    training: bool,
+    *_: Any,
+) -> Triple:
+    """The weight is the same along every reduced axis, so the parameters' gradients serve for the input's too."""
+    axes, count = [0, *range(2, x.rank)], x.size // x.shape[1]
+    centred, scale = x - ir.along(mean, 1, x.rank), ir.along(scale, 1, x.rank)
+    of_weight, of_bias = ir.total(grad * centred, axes) * scale, ir.total(grad, axes)
+    if training:
+        grad = grad - of_bias / count - centred * (of_weight * scale / count)
+    return grad * (scale * (ir.along(weight, 1, x.rank) if weight else 1)), of_weight, of_bias

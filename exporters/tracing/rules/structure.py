@@ -1,0 +1,131 @@
+"""Making, copying, joining and splitting tensors."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from torch import Tensor
+
+from exporters import ir
+from exporters.ir import Operand, Value
+from exporters.tracing.rules.tables import RULES, rewrite, rule
+from exporters.tracing.views import bounds, overwrite
+
+
+def _filled(shape: Sequence[int], fill: Operand) -> Value:
+    return ir.expand(ir.number(fill), shape)
+
+
+for _name, _fill in {"empty": 0, "zeros": 0, "ones": 1}.items():
+    RULES[_name] = lambda size, fill=_fill: _filled(size, fill)
+    RULES[f"{_name}_like"] = lambda x, fill=_fill: _filled(x.shape, fill)
+    RULES[f"new_{_name}"] = lambda x, size, fill=_fill: _filled(size, fill)
+
+RULES.update(dict.fromkeys(("_to_copy", "clone", "lift_fresh_copy"), lambda x: x))
+RULES.update(
+    full=_filled,
+    full_like=lambda x, fill: _filled(x.shape, fill),
+    new_full=lambda x, size, fill: _filled(size, fill),
+    empty_strided=lambda size, stride: _filled(size, 0),
+    new_empty_strided=lambda x, size, stride: _filled(size, 0),
+    scalar_tensor=ir.number,
+    fill=lambda x, fill: _filled(x.shape, fill),
+    zero=lambda x: _filled(x.shape, 0),
+    copy=lambda x, source, non_blocking=False: ir.expand(
+        ir.reshape(source, source.shape[-x.rank :][: x.rank]), x.shape
+    ),
+    convert_element_type=lambda x, dtype: x,
+    cat=lambda parts, dim=0: ir.concat(ir.promote(*parts), dim),
+    stack=lambda parts, dim=0: ir.stack(ir.promote(*parts), dim),
+    select_backward=lambda grad, shape, dim, index: ir.spread(
+        ir.unsqueeze(grad, dim), dim, index % shape[dim], shape[dim]
+    ),
+    select_scatter=lambda x, part, dim, index: overwrite(x, ir.unsqueeze(part, dim), dim, index % x.shape[dim]),
+)
+
+
+@rule("arange")
+def _arange(*limits: float) -> Value:
+    start, stop, step = (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]
+    return ir.arange(math.ceil((stop - start) / step)) * step + start
+
+
+@rule("slice_backward")
+def _slice_backward(grad: Value, shape: Sequence[int], dim: int, start: int, end: int, step: int) -> Value:
+    return (
+        ir.spread(grad, dim, bounds(shape[dim], start, end, step)[0], shape[dim], step)
+        if grad.size
+        else _filled(shape, 0)
+    )
+
+
+@rule("slice_scatter")
+def _slice_scatter(x: Value, part: Value, dim: int = 0, start: int = 0, end: int | None = None, step: int = 1) -> Value:
+    return overwrite(x, part, dim, bounds(x.shape[dim], start, end, step)[0], step)
+
+
+@rule("unfold_backward")
+def _unfold_backward(grad: Value, shape: Sequence[int], dim: int, size: int, step: int) -> Value:
+    dim %= len(shape)
+    taps = (ir.spread(ir.select(grad, -1, tap), dim, tap, shape[dim], step) for tap in range(size))
+    return sum(taps, _filled(shape, 0))
+
+
+@rule("constant_pad_nd")
+def _pad(x: Value, widths: Sequence[int], fill: float = 0) -> Value:
+    for pair in range(len(widths) // 2):
+        x = ir.pad(x, -1 - pair, widths[2 * pair], widths[2 * pair + 1], fill)
+    return x
+
+
+@rule("repeat")
+def _repeat(x: Value, repeats: Sequence[int]) -> Value:
+    x = ir.with_rank(x, len(repeats))
+    for axis, times in enumerate(repeats):
+        copies = ir.expand(ir.unsqueeze(x, axis), ir.resized(x.shape, axis, times, x.shape[axis]))
+        x = ir.reshape(copies, ir.resized(x.shape, axis, times * x.shape[axis]))
+    return x
+
+
+@rule("flip")
+def _flip(x: Value, dims: Sequence[int]) -> Value:
+    for dim in dims:
+        x = ir.take(x, x.shape[dim] - 1 - ir.arange(x.shape[dim]), dim)
+    return x
+
+
+@rule("tril")
+def _lower_triangle(x: Value, diagonal: int = 0) -> Value:
+    return ir.where(ir.arange(x.shape[-1]) <= ir.unsqueeze(ir.arange(x.shape[-2]), 1) + diagonal, x, 0)
+
+
+@rule("triu")
+def _upper_triangle(x: Value, diagonal: int = 0) -> Value:
+    return ir.where(ir.arange(x.shape[-1]) >= ir.unsqueeze(ir.arange(x.shape[-2]), 1) + diagonal, x, 0)
+
+
+@rewrite("split_with_sizes", "unsafe_split_with_sizes")
+def _split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
+    return [x.narrow(dim, start, size) for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)]
+
+
+@rewrite("split")
+def _split(x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
+    return [x.narrow(dim, start, min(size, x.shape[dim] - start)) for start in range(0, x.shape[dim], size)]
+
+
+@rewrite("unsafe_split")
+def _split_apart(x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
+    """Its caller, a recurrent cell, promises to use the parts alone; so writes to them need not reach `x`."""
+    return [part.clone() for part in _split(x, size, dim)]
+
+
+@rewrite("unbind")
+def _unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
+    return [x.select(dim, index) for index in range(x.shape[dim])]
+
+
+@rewrite("_assert_async", "_assert_tensor_metadata")
+def _ignore(*args: Any, **settings: Any) -> None:
+    """A program has no way to raise."""

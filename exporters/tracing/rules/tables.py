@@ -1,0 +1,48 @@
+"""The three things that can be said of an operator."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+RULES: dict[str, Callable[..., Any]] = {}
+"""From values to values. The recorder gives each result PyTorch's dtype and shape, so rules ignore `dtype` and
+`keepdim`; and it reads None as zeros, for results that only a rule of our own would read."""
+
+REWRITES: dict[str, Callable[..., Any]] = {}
+"""From tensors to tensors, in other torch operators: for those that alias or write to their arguments."""
+
+_BRANCHES = (
+    "it reads a tensor's contents in Python (`if tensor:`, `.item()`, `int(tensor)`), which differ from batch to batch",
+    "compute both branches and choose with torch.where",
+)
+_SIZED_BY_DATA = (
+    "the size of its result depends on the data",
+    "keep the shape fixed, and mask with torch.where or a product",
+)
+
+REFUSALS: dict[str, tuple[str, str]] = {
+    **dict.fromkeys(("_local_scalar_dense", "allclose", "equal", "is_nonzero", "item"), _BRANCHES),
+    **dict.fromkeys(("_unique2", "bincount", "masked_select", "nonzero", "unique_dim"), _SIZED_BY_DATA),
+    "_pack_padded_sequence": (
+        "a packed sequence has a size that depends on the data",
+        "run the padded batch, and gather each row's last real step",
+    ),
+}
+"""The problem, and the way out."""
+
+
+def rule(*names: str) -> Callable[[Function], Function]:
+    return _enter(RULES, names)
+
+
+def rewrite(*names: str) -> Callable[[Function], Function]:
+    return _enter(REWRITES, names)
+
+
+def _enter(table: dict[str, Callable[..., Any]], names: tuple[str, ...]) -> Callable[[Function], Function]:
+    def enter(function: Function) -> Function:
+        table.update(dict.fromkeys(names, function))
+        return function
+
+    return enter

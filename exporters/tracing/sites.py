@@ -1,0 +1,59 @@
+"""Where in the user's model something happened."""
+
+import linecache
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+_NOT_THE_USERS = (
+    str(Path(torch.__file__).parent),
+    *(str(Path(__file__).parents[2] / package) for package in ("exporters", "host", "edge_sdk", "device_runtime")),
+    str(Path(sysconfig.get_path("stdlib")) / "contextlib.py"),
+)
+
+
+class Site(NamedTuple):
+    layer: str | None = None
+    file: str | None = None
+    line: int = 0
+
+    def __str__(self) -> str:
+        source = linecache.getline(self.file or "", self.line).strip()
+        place = f", at {self.file}:{self.line}" if self.file else ""
+        return f"{self.layer or 'the model'}{place}{f' (`{source}`)' if source else ''}"
+
+
+class Locator:
+    """Finds the innermost layer, and the innermost line of the user's own code inside a layer."""
+
+    def __init__(self, model: nn.Module, loss: nn.Module | None = None) -> None:
+        self._layers = {
+            id(layer): f"layer {name!r} ({type(layer).__name__})" if name else f"the model ({type(layer).__name__})"
+            for name, layer in model.named_modules()
+        }
+        if loss is not None:
+            self._layers[id(loss)] = f"the loss ({type(loss).__name__})"
+
+    def of_error(self, error: BaseException) -> Site:
+        return self._search(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+    def of_caller(self) -> Site:
+        return self._search(traceback.walk_stack(None))
+
+    def _search(self, frames: Iterable[tuple[FrameType, int]]) -> Site:
+        layer, own = None, None
+        for frame, line in frames:
+            code = frame.f_code
+            if own is None and not code.co_filename.startswith(_NOT_THE_USERS):
+                own = (code.co_filename, line)
+            if code.co_name == "_call_impl" and (name := self._layers.get(id(frame.f_locals.get("self")))):
+                layer = layer or name
+                if own:
+                    return Site(layer, *own)
+        return Site(layer)

@@ -1,0 +1,118 @@
+"""Aliasing. PyTorch lets a write through one view show in every other; the graph has only pure values."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from exporters import ir
+from exporters.errors import Unsupported
+from exporters.ir import Shape, Value
+
+
+class Lens(NamedTuple):
+    read: Callable[[Value], Value]
+    write: Callable[[Value, Value], Value]
+    """From the parent and the view's new contents to the new parent."""
+
+
+class Storage:
+    """What a tensor holds at this point of the trace."""
+
+    def __init__(self, value: Value) -> None:
+        self._value = value
+
+    def read(self) -> Value:
+        return self._value
+
+    def write(self, value: Value) -> None:
+        self._value = value
+
+
+class View(Storage):
+    def __init__(self, parent: Storage, lens: Lens) -> None:
+        self._parent, self._lens = parent, lens
+        self._seen = parent.read()
+        super().__init__(lens.read(self._seen))
+
+    def read(self) -> Value:
+        if (current := self._parent.read()) is not self._seen:
+            self._seen, self._value = current, self._lens.read(current)
+        return self._value
+
+    def write(self, value: Value) -> None:
+        self._parent.write(self._lens.write(self._parent.read(), value))
+
+
+def bounds(size: int, start: int | None, stop: int | None, step: int) -> tuple[int, int, int]:
+    """Python's slice as (start, length, step)."""
+    positions = range(size)[start:stop:step]
+    return positions.start, len(positions), step
+
+
+def overwrite(x: Value, part: Value, axis: int, start: int, step: int = 1) -> Value:
+    """`x`, with `part` in the place that `narrow` would read it from."""
+    size, length = x.shape[axis], part.shape[axis]
+    if step > 1:
+        inside = ir.spread(ir.full([length], 1), 0, start, size, step) > 0
+        return ir.where(ir.along(inside, axis, x.rank), ir.spread(part, axis, start, size, step), x)
+    if length == size:
+        return part
+    end = start + length
+    return ir.concat([ir.narrow(x, axis, 0, start), part, ir.narrow(x, axis, end, size - end)], axis)
+
+
+def _reshaping(old: Shape, new: Shape, *_: Any, **__: Any) -> Lens:
+    return Lens(lambda x: ir.reshape(x, new), lambda _, view: ir.reshape(view, old))
+
+
+def _permuting(old: Shape, new: Shape, order: Sequence[int]) -> Lens:
+    back = ir.inverse([axis % len(old) for axis in order])
+    return Lens(lambda x: ir.permute(x, order), lambda _, view: ir.permute(view, back))
+
+
+def _transposing(old: Shape, new: Shape, a: int = 0, b: int = -1) -> Lens:
+    order = list(range(len(old)))
+    if order:
+        order[a], order[b] = order[b], order[a]
+    return _permuting(old, new, order)
+
+
+def _slicing(old: Shape, new: Shape, axis: int = 0, start: int = 0, stop: int | None = None, step: int = 1) -> Lens:
+    first, length, step = bounds(old[axis], start, stop, step)
+    return Lens(
+        lambda x: ir.narrow(x, axis, first, length, step), lambda x, view: overwrite(x, view, axis, first, step)
+    )
+
+
+def _selecting(old: Shape, new: Shape, axis: int, index: int) -> Lens:
+    return Lens(
+        lambda x: ir.select(x, axis, index),
+        lambda x, view: overwrite(x, ir.unsqueeze(view, axis), axis, index % old[axis]),
+    )
+
+
+def _read_only(x: Value, view: Value) -> Value:
+    raise Unsupported("it writes in place to a tensor whose elements overlap", "call .clone() on it first")
+
+
+def _expanding(old: Shape, new: Shape, *_: Any, **__: Any) -> Lens:
+    return _reshaping(old, new) if old == new else Lens(lambda x: ir.expand(x, new), _read_only)
+
+
+def _unfolding(old: Shape, new: Shape, axis: int, size: int, step: int) -> Lens:
+    axis %= len(old)
+    index = ir.unsqueeze(ir.arange(new[axis]) * step, 1) + ir.arange(size)
+    return Lens(lambda x: ir.move_axis(ir.take(x, index, axis), axis + 1, -1), _read_only)
+
+
+_RESHAPES = ("alias", "detach", "lift_fresh", "squeeze", "unsqueeze", "view", "_unsafe_view", "_reshape_alias")
+
+LENSES: dict[str, Callable[..., Lens]] = dict.fromkeys(_RESHAPES, _reshaping) | {
+    "expand": _expanding,
+    "permute": _permuting,
+    "select": _selecting,
+    "slice": _slicing,
+    "t": _transposing,
+    "transpose": _transposing,
+    "unfold": _unfolding,
+}
+"""For each view operator: from the parent's shape, the view's and the operator's other arguments, to its lens."""

@@ -1,0 +1,84 @@
+"""Putting the model, the loss, the optimizer and the data's shapes together as one training step."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from device_runtime.bundle.manifest import Feature, Label
+from device_runtime.components import DLTrainer
+from device_runtime.errors import ConfigError, EdgeError
+from device_runtime.pipeline.interfaces import Batch, Context, ContextKey, Signal
+from device_runtime.randomness import SeededRandomness
+from exporters import ir
+from exporters.errors import CompileError
+from exporters.models.recipe import Network, Recipe
+from host.packager import probe
+from host.packager.blueprint import Blueprint, ObservedLabel
+from host.packager.labels import label_for
+from host.packager.objective import build_loss, build_optimizer
+
+
+class Assembly(NamedTuple):
+    recipe: Recipe
+    label: Label
+    """As a device stores it, before any transform."""
+    min_batch: int
+
+
+def assemble(blueprint: Blueprint, trainer: DLTrainer) -> Assembly:
+    loss, make_optimizer = build_loss(trainer.loss, blueprint.components), build_optimizer(trainer.optimizer)
+    features, seen = _after_transforms(blueprint, trainer)
+    network = Network(_own_copy(blueprint.model), features, blueprint.output)
+    label = label_for(loss, probe.output_shape(network), seen, features, len(blueprint.classes or ()))
+    recipe = Recipe(network, label, loss, make_optimizer)
+    probe.check_output_range(recipe)
+    min_batch = probe.shortest_batch(recipe)
+    if min_batch > trainer.batch_size:
+        raise ConfigError(
+            "PyTorch cannot train this model on one row (has it a BatchNorm?); set batch_size to 2 or more"
+        )
+    return Assembly(recipe, _before_transforms(label, blueprint, features), min_batch)
+
+
+def _own_copy(model: nn.Module) -> nn.Module:
+    # Layers such as weight_norm's hold a computed tensor, which deepcopy refuses; they compute it again when run.
+    held = [value for layer in model.modules() for value in vars(layer).values() if isinstance(value, Tensor)]
+    try:
+        return copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in held}).cpu().float()
+    except Exception as error:
+        raise CompileError(f"the model cannot be copied ({error}); keep files, locks and the like out of it") from error
+
+
+def _after_transforms(blueprint: Blueprint, trainer: DLTrainer) -> tuple[dict[str, Feature], ObservedLabel | None]:
+    """The features and the label as the `pre` transforms leave them."""
+    if not trainer.pre:
+        return dict(blueprint.features), blueprint.label
+    arrays, seen = probe.made_up(blueprint.features), blueprint.label
+    labels = np.zeros(
+        (probe.ROWS, *(seen.shape if seen else ())), "float32" if seen and not seen.is_integer else "int64"
+    )
+    batch = Batch(arrays if len(arrays) > 1 else next(iter(arrays.values())), labels)
+    try:
+        batch = trainer.prepare(batch, Context({ContextKey.RANDOMNESS: SeededRandomness(0)}), Signal())
+    except EdgeError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"a `pre` transform fails on a made-up batch with {error!r}; mend it") from error
+    inputs = batch.get_input()
+    inputs = inputs if isinstance(inputs, Mapping) else {next(iter(arrays)): inputs}
+    features = {name: _feature_of(np.asarray(array)) for name, array in inputs.items()}
+    return features, seen and seen._replace(shape=np.shape(batch.get_label())[1:])
+
+
+def _feature_of(array: Any) -> Feature:
+    return Feature(shape=array.shape[1:], dtype=ir.constant(array).dtype)
+
+
+def _before_transforms(label: Label, blueprint: Blueprint, features: Mapping[str, Feature]) -> Label:
+    """A label that is an image is stored at the size of the stored input, and cropped along with it."""
+    stored, given = (next(iter(each.values())).shape[-2:] for each in (blueprint.features, features))
+    is_image = len(given) == len(stored) == 2 and label.shape[-2:] == given
+    return label.replace(shape=label.shape[:-2] + stored) if is_image else label

@@ -1,0 +1,98 @@
+"""Trying the model in PyTorch, on made-up examples, so that a mistake is named before anything is compiled."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from device_runtime.bundle import synthetic
+from device_runtime.bundle.manifest import Feature
+from device_runtime.tensors import Tensors
+from exporters.errors import CompileError
+from exporters.models.recipe import Network, Recipe, plain_kernels
+from exporters.tracing.sites import Locator
+
+ROWS = 7
+
+
+def made_up(features: Mapping[str, Feature], rows: int = ROWS) -> Tensors:
+    stream = synthetic.Stream(0)
+    return {name: synthetic.feature(stream.random((rows, *spec.shape)), spec.dtype) for name, spec in features.items()}
+
+
+def output_shape(network: Network) -> tuple[int, ...]:
+    """Per example. This also gives lazy layers their weights."""
+    given = ", ".join(f"{name} of {spec.dtype} {list(spec.shape)}" for name, spec in network.features.items())
+    advice = f"It was given {given} for each example; change the model to fit the data, or declare `inputs`"
+    with _running(network, advice, training=False):
+        output = network.predict({}, _inputs(network))
+    if output.shape[:1] != (ROWS,):
+        raise CompileError(f"for {ROWS} examples the model gives {list(output.shape)}; give one row each. {advice}")
+    if not output.is_floating_point():
+        raise CompileError(f"the model gives {output.dtype}, which has no gradient; return its scores instead")
+    return tuple(output.shape[1:])
+
+
+def check_output_range(recipe: Recipe) -> None:
+    """Untrained logits often lie in the range that a loss needs, so look with wild weights too."""
+    if isinstance(recipe.loss, nn.BCELoss):
+        low, high, needs, fix = 0, 1, "probabilities", "Sigmoid, or use Loss.BCEWithLogitsLoss"
+    elif isinstance(recipe.loss, nn.NLLLoss):
+        low, high, needs, fix = -np.inf, 0, "log-probabilities", "LogSoftmax, or use Loss.CrossEntropyLoss"
+    else:
+        return
+    network = recipe.network
+    for spread in (0, 0.1, 0.3, 1, 1, 3, 3, 3):
+        with _running(network, "", training=False):
+            wild = {
+                name: own + spread * torch.randn_like(own)
+                for name, own in network.tensors().items()
+                if own.requires_grad
+            }
+            output = network.predict(wild, _inputs(network))
+        if (strays := output[(output < low - 1e-5) | (output > high + 1e-5)]).numel():
+            raise CompileError(
+                f"Loss.{type(recipe.loss).__name__} needs {needs}, but the model gives logits, such as {strays[0]:.3g}; "
+                f"end the model with a {fix}"
+            )
+
+
+def shortest_batch(recipe: Recipe) -> int:
+    """1, or 2 if PyTorch refuses to train on a single row."""
+    _try_loss(recipe, ROWS)
+    try:
+        _try_loss(recipe, 1)
+    except CompileError:
+        return 2
+    return 1
+
+
+def _try_loss(recipe: Recipe, rows: int) -> None:
+    network, spec = recipe.network, recipe.label
+    label = torch.tensor(synthetic.label(synthetic.Stream(1).random((rows, *spec.shape)), spec))
+    advice = (
+        f"The label is {spec.dtype} {list(spec.shape)} for each example; check the loss's args and the model's output"
+    )
+    with _running(network, advice, training=True, loss=recipe.loss):
+        buffers = {name: own.clone() for name, own in network.tensors().items() if not isinstance(own, nn.Parameter)}
+        recipe.score(buffers, _inputs(network, rows), label)
+
+
+def _inputs(network: Network, rows: int = ROWS) -> dict[str, Tensor]:
+    return {name: torch.tensor(array) for name, array in made_up(network.features, rows).items()}
+
+
+@contextmanager
+def _running(network: Network, advice: str, *, training: bool, loss: nn.Module | None = None) -> Iterator[None]:
+    network.module.train(training)
+    try:
+        with plain_kernels(), torch.no_grad():
+            yield
+    except CompileError:
+        raise
+    except (Exception, SystemExit) as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+        site = Locator(network.module, loss).of_error(error)
+        raise CompileError(f"{site} fails in PyTorch with {type(error).__name__}: {reason}. {advice}") from error
