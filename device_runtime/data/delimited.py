@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
@@ -12,9 +13,10 @@ from device_runtime.errors import DataError
 from device_runtime.tensors import Array
 
 MAX_TITLE_ROWS = 100
+CELL_END = "\0"
 
 _DELIMITERS = ",;\t|"
-_CELLS_AT_ONCE = 100_000
+_CELLS_AT_ONCE = 10_000
 _NUMBER_LIKE = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?")
 
 Row = tuple[int, list[str]]
@@ -24,18 +26,20 @@ Row = tuple[int, list[str]]
 class Grid(NamedTuple):
     delimiter: str
     header: list[str]
-    cells: Array
-    """Text without surrounding spaces, in as many columns as the header has."""
+    columns: list[str]
+    """Each column's cells, joined by `CELL_END`: a string for each cell would take ten times the file's size."""
     row_numbers: Array
 
 
 def folded(name: str) -> str:
-    """What is left of a name once letter case and stray spaces are set aside."""
-    return " ".join(name.casefold().split())
+    """What is left of a name once letter case, letter width and stray spaces are set aside."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def parse_grid(text: str, origin: str, expected: Sequence[str]) -> Grid:
     """`expected` are column names that help to tell the header from a title above it."""
+    # An accent may be saved within its letter or after it, and looks the same.
+    text = unicodedata.normalize("NFC", text)
     delimiter, (header_number, header) = _find_header(text, origin, expected)
     # numpy.savetxt writes its header as a comment.
     header = [name.strip() for name in (header[0].removeprefix("# "), *header[1:])]
@@ -43,13 +47,14 @@ def parse_grid(text: str, origin: str, expected: Sequence[str]) -> Grid:
         header.pop()
     rows = (_fitted(row, len(header), origin) for row in _rows(text, delimiter, origin) if row[0] > header_number)
     numbers, blocks = [], []
-    # Python's strings take several times the room of NumPy's, so only a block of them exists at a time.
-    while block := list(islice(rows, 1 + _CELLS_AT_ONCE // len(header))):
+    while block := list(islice(rows, max(_CELLS_AT_ONCE // len(header), 64))):
         numbers.append(np.array([number for number, _ in block]))
-        blocks.append(np.strings.strip(np.array([cells for _, cells in block], np.dtypes.StringDType())))
+        blocks.append([CELL_END.join(column) for column in zip(*(cells for _, cells in block), strict=True)])
     if not blocks:
         raise DataError(f"{origin} has no rows below its header, on row {header_number}; add the examples")
-    return Grid(delimiter, header, np.concatenate(blocks), np.concatenate(numbers))
+    return Grid(
+        delimiter, header, [CELL_END.join(parts) for parts in zip(*blocks, strict=True)], np.concatenate(numbers)
+    )
 
 
 def _rows(text: str, delimiter: str, origin: str) -> Iterator[Row]:
@@ -108,4 +113,4 @@ def _fitted(row: Row, width: int, origin: str) -> Row:
     if len(cells) > width and not any(map(str.strip, cells[width:])):
         return number, cells[:width]
     fix = "add what is missing, or remove the row" if len(cells) < width else "quote cells that contain the separator"
-    raise DataError(f"{origin}, row {number}: has {len(cells)} cells, but the header names {width} columns; {fix}")
+    raise DataError(f"{origin}, row {number}: the header has {width} cells, but this row has {len(cells)}; {fix}")

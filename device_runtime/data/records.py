@@ -63,10 +63,6 @@ class Records:
     origin: str
     """What messages call it."""
 
-    def columns_besides(self, names: Sequence[str]) -> tuple[str, ...] | None:
-        """A table's other columns, which are its features by default. None if this is not a table."""
-        return None
-
     def class_names(self) -> tuple[str, ...] | None:
         """The classes that the file itself lists."""
         return None

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from device_runtime.data.delimited import MAX_TITLE_ROWS, folded, parse_grid
-from device_runtime.data.numerals import contains, proven_mark, read_number, read_numbers
+from device_runtime.data.delimited import CELL_END, MAX_TITLE_ROWS, folded, parse_grid
+from device_runtime.data.numerals import proven_mark, read_number, read_numbers
 from device_runtime.data.records import Field, Records
 from device_runtime.errors import DataError, suggest
+from device_runtime.tensors import Array
 
 _MISSING = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"}
 
@@ -24,12 +25,13 @@ class Table(Records):
         for position, name in enumerate(self._grid.header):
             self._positions[folded(name)].append(position)
         # One decimal mark serves the whole file, so a column of `1,250` is settled by a `0,5` in another.
-        self._mark = proven_mark(self._grid.cells)
+        self._mark = proven_mark(self._grid.columns)
 
     def columns_besides(self, names: Sequence[str]) -> tuple[str, ...]:
+        """The other columns, which are the features by default."""
         taken = {position for name in names for position in self._matches(name)}
         for position in self._positions.get("", ()):
-            if (self._grid.cells[:, position] != "").any():
+            if self._grid.columns[position].replace(CELL_END, "").strip():
                 logging.getLogger(__name__).warning(
                     "%s: column %d has no name, so it is not a feature; name it to use it", self.origin, position + 1
                 )
@@ -38,67 +40,62 @@ class Table(Records):
     def feature(self, name: str, columns: Sequence[str] | None) -> Field:
         if not columns:
             raise DataError(f"{self.origin} has no column left over for the input {name!r}; add the features")
-        sources = [self._column(column) for column in columns]
-        values = np.empty((len(self._grid.cells), len(sources)))
-        for position, source in enumerate(sources):
-            values[:, position] = self._numbers(
-                source, "correct it, or list the columns to use in data.features"
-            ).values
-        return Field(values, self.origin, name, tuple(source.name for source in sources), self._grid.row_numbers)
+        positions = [self._find(column) for column in columns]
+        values = np.empty((len(self._grid.row_numbers), len(positions)))
+        for index, position in enumerate(positions):
+            values[:, index] = self._numbers(position, "correct it, or list the columns to use in data.features")
+        names = tuple(self._grid.header[position] for position in positions)
+        return Field(values, self.origin, name, names, self._grid.row_numbers)
 
     def label(self, name: str, classes: Sequence[str] | None) -> Field:
-        column = self._text(name, allowed=classes or ())
+        position = self._find(name)
+        cells = self._text(position, allowed=classes or ())
         if any(np.isfinite(read_number(known)) for known in classes or ()):
-            return column
-        if np.isfinite(read_numbers(column.values, self._mark or ".")).mean() <= 0.5:
-            return column
-        return self._numbers(column, "correct it or, if the labels are text, list them under classes")
+            return cells
+        if np.isfinite(read_numbers(self._grid.columns[position], self._mark or ".")).mean() <= 0.5:
+            return cells
+        return cells.holding(self._numbers(position, "correct it or, if the labels are text, list them under classes"))
 
     def identifiers(self, name: str) -> Field:
-        return self._text(name, allowed=())
+        return self._text(self._find(name))
 
     def _matches(self, name: str) -> list[int]:
         positions = self._positions.get(folded(name), [])
         return [position for position in positions if self._grid.header[position] == name] or positions
 
-    def _column(self, name: str) -> Field:
-        header, positions = self._grid.header, self._matches(name)
+    def _find(self, name: str) -> int:
+        positions = self._matches(name)
         if len(positions) > 1:
             first, second = (position + 1 for position in positions[:2])
             raise DataError(f"{self.origin}: columns {first} and {second} are both named {name!r}; rename one")
         if not positions:
-            names = [cell for cell in header if cell]
+            names = [cell for cell in self._grid.header if cell]
             fix = suggest(name, names)
             if np.isfinite([read_number(cell.replace(",", ".")) for cell in names]).mean() >= 0.5:
                 fix += f"; or, if there is no header in the first {MAX_TITLE_ROWS} rows, add one that names the columns"
             raise DataError(f"{self.origin} has no column {name!r}; {fix}")
-        [position] = positions
-        name = header[position]
-        return Field(self._grid.cells[:, position], self.origin, name, (name,), self._grid.row_numbers)
+        return positions[0]
 
-    def _text(self, name: str, allowed: Sequence[str]) -> Field:
-        column = self._column(name)
-        _refuse_missing(column, allowed)
-        column.refuse(contains(column.values, "\n"), "runs over several lines; look for a stray quote")
-        return column.holding(column.values.copy())
+    def _text(self, position: int, allowed: Sequence[str] = ()) -> Field:
+        """`allowed` are words that would otherwise mean a missing value."""
+        name, gaps = self._grid.header[position], _MISSING.difference(allowed)
+        cells = [cell.strip() for cell in self._grid.columns[position].split(CELL_END)]
+        field = Field(np.array(cells, np.dtypes.StringDType()), self.origin, name, (name,), self._grid.row_numbers)
+        field.refuse(np.array([cell in gaps for cell in cells]), "is a missing value; fill it in, or remove the row")
+        field.refuse(np.array(["\n" in cell for cell in cells]), "runs over several lines; look for a stray quote")
+        return field
 
-    def _numbers(self, column: Field, fix: str) -> Field:
-        values = read_numbers(column.values, self._mark or ".")
+    def _numbers(self, position: int, fix: str) -> Array:
+        column = self._grid.columns[position]
+        values = read_numbers(column, self._mark or ".")
         if not np.isfinite(values).all():
-            _refuse_missing(column, allowed=())
             written = " with a decimal comma, as the others have" if self._mark == "," else ""
-            column.refuse(~np.isfinite(values), f"is not a finite number{written}; {fix}")
-        if self._mark is None:
-            # Where semicolons separate the columns, a point may well group thousands.
-            for sign in ",." if self._grid.delimiter == ";" else ",":
-                column.refuse(
-                    contains(column.values, sign),
+            self._text(position).refuse(~np.isfinite(values), f"is not a finite number{written}; {fix}")
+        # Where semicolons separate the columns, a point may well group thousands.
+        for sign in ",." if self._grid.delimiter == ";" else ",":
+            if self._mark is None and sign in column:
+                self._text(position).refuse(
+                    np.array([sign in cell for cell in column.split(CELL_END)]),
                     "could have decimals or thousands; save without thousands separators, or with four decimals",
                 )
-        return column.holding(values)
-
-
-def _refuse_missing(column: Field, allowed: Sequence[str]) -> None:
-    gaps = _MISSING.difference(allowed)
-    missing = np.array([cell in gaps for cell in column.values.tolist()])
-    column.refuse(missing, "is a missing value; fill it in, or remove the row")
+        return values

@@ -10,6 +10,7 @@ from device_runtime.data.delimited import folded
 from device_runtime.data.examples import shaped
 from device_runtime.data.numerals import read_number
 from device_runtime.data.records import Field, Records, distinct
+from device_runtime.data.table import Table
 from device_runtime.errors import suggest
 from edge_sdk.job import Job, JobError
 from edge_sdk.job.settings import DataSettings
@@ -25,14 +26,19 @@ class LabelForm(NamedTuple):
 def feature_columns(job: Job, data: DataSettings, records: Records) -> dict[str, tuple[str, ...] | None]:
     """Each feature's name, with the columns that make it if `records` is a table."""
     declared = [name for name in job.inputs or () if name != data.label]
-    others = records.columns_besides([data.label, *filter(None, [data.client])])
-    if others is not None:
+    if isinstance(records, Table):
+        # A column named y is as likely to be an axis as a label.
+        if "label" not in data.model_fields_set:
+            raise JobError(f"{job.origin}: data.label: is required, since {records.origin} is a table; name its column")
         if len(declared) > 1:
             raise JobError(
                 f"{job.origin}: inputs: declares {', '.join(declared)}, but a table's columns make a single input; "
                 "declare one, or use an npz"
             )
-        return {declared[0] if declared else "x": data.features or others}
+        return {
+            declared[0] if declared else "x": data.features
+            or records.columns_besides([data.label, *filter(None, [data.client])])
+        }
     names = data.features or declared or ["x"]
     for name in declared:
         if name not in names:
@@ -61,10 +67,10 @@ def infer_classes(labels: Field, listed: tuple[str, ...] | None) -> tuple[str, .
     # An array is a program's work, where `a` and `A` may well be two classes. A table may have been typed.
     spellings: dict[str, str] = {}
     for index, text in enumerate(texts if labels.columns else ()):
-        if (first := spellings.setdefault(folded(text), text)) != text:
+        if (first := spellings.setdefault(folded(text).rstrip("."), text)) != text:
             labels.refuse(
                 indices == index,
-                f"differs from {first!r} only in letter case or spacing; spell them alike, or list the classes",
+                f"differs from {first!r} only in case, spaces or a stop; spell them alike, or list the classes",
             )
     return tuple(sorted(texts))
 

@@ -13,6 +13,7 @@ import numpy as np
 from device_runtime.bundle.manifest import Feature, Manifest
 from device_runtime.data import ArrayDataset
 from device_runtime.data.arrays import Arrays
+from device_runtime.data.delimited import folded
 from device_runtime.data.examples import Examples, select_examples, shaped
 from device_runtime.data.labels import numbered
 from device_runtime.data.reading import open_records
@@ -142,7 +143,7 @@ def _split(job: Job, data: DataSettings, clients: Field | None, labels: Field) -
 def _warn_of_namesakes(ids: list[str], clients: Field) -> None:
     spellings: dict[str, str] = {}
     for name in ids:
-        if (first := spellings.setdefault(name.casefold(), name)) != name:
+        if (first := spellings.setdefault(folded(name).removesuffix(".0"), name)) != name:
             problem = f"{first!r} and {name!r} count as two devices; if they are one, spell them alike"
             logging.getLogger(__name__).warning("%s", clients.fault(problem))
             return

@@ -121,6 +121,8 @@ def _syntax_fault(error: yaml.MarkedYAMLError, text: str, document: Document) ->
     assert mark is not None
     fixes = {"\t": "use spaces, not tabs", "@": 'put the reference in quotes, as in "@name"'}
     fix = fixes.get(text[mark.index : mark.index + 1], "check the indentation, colons, quotes and brackets")
+    if "\N{NO-BREAK SPACE}" in text:
+        fix += ", and replace no-break spaces with plain ones"
     context = f"{error.context} from line {start.line + 1}, " if start and start.line != mark.line else ""
     return document.fault(mark.line + 1, f"not valid YAML ({context}{error.problem}); {fix}")
 

@@ -84,11 +84,7 @@ class _Draft:
         if train is None:
             self._keys["train"] = _DEFAULT_TRAIN
         elif isinstance(train, Path):
-            try:
-                self._keys["train"] = read_document(train).value
-            except JobError as error:
-                raise JobError(f"{self._source_of(('train',))}: train: {error}") from None
-            self._train_origin = str(train)
+            self._keys["train"], self._train_origin = read_document(train).value, str(train)
 
     def _source_of(self, place: Place) -> str:
         """The override, keyword or line that is to blame for the value at `place`."""

@@ -14,7 +14,9 @@ ARRAYS = {"x": np.arange(40.0).reshape(20, 2), "y": np.arange(20) % 3, "who": np
 
 
 def load(data, **keys):
-    return load_data(load_job(None, {"model": "model.py:build", "data": {"client": "who", **data}, **keys}))
+    return load_data(
+        load_job(None, {"model": "model.py:build", "data": {"client": "who", "label": "y", **data}, **keys})
+    )
 
 
 def fleet_of(data, class_count=6):
@@ -35,7 +37,7 @@ def devices_of(population):
 @pytest.fixture
 def write(tmp_path):
     def write(text, name="train.csv"):
-        (tmp_path / name).write_text(text)
+        (tmp_path / name).write_text(text, "utf-8")
         return tmp_path / name
 
     return write
@@ -48,6 +50,12 @@ def test_a_table_is_split_by_its_client_column_and_its_test_file_is_matched_by_n
     fleet = pickle.loads(pickle.dumps(fleet_of(data)))
     assert devices_of(fleet.population) == {"007": ([[1, 2], [5, 6]], [1, 0]), "7": ([[3, 4]], [0])}
     assert rows_of(fleet.test) == ([[9, 0.5]], [1])
+
+
+def test_a_tables_label_is_never_guessed(write):
+    with pytest.raises(EdgeError, match=r"data\.label: is required, since \S*train\.csv is a table"):
+        load({"path": write(TABLE), "label": None})
+    assert load({"path": ARRAYS, "label": None}).label.name == "y"
 
 
 def test_a_table_and_arrays_can_test_each_other(write):
@@ -136,6 +144,12 @@ def test_labels_that_differ_in_case_need_classes_to_say_what_is_meant(write):
     with pytest.raises(EdgeError, match="row 3, column 'y': 'Walk' differs from 'walk'"):
         load({"path": path})
     assert devices_of(fleet_of(load({"path": path}, classes=["run", "walk"])).population)["7"][1] == [1]
+
+
+@pytest.mark.parametrize("slip", ["walk.", "ｗａｌｋ"])
+def test_a_label_that_only_looks_like_another_is_not_a_new_class(write, slip):
+    with pytest.raises(EdgeError, match="differs from 'walk'"):
+        load({"path": write(TABLE.replace("4,run", f"4,{slip}"))})
 
 
 def test_ids_that_differ_in_case_are_two_devices_with_a_warning(write, caplog):

@@ -45,6 +45,7 @@ FAULTS = [
     ("f.json", '{"a": [{"c": 1},\n{"c": 1,\n"\\u0063": 2}]}', "line 3: 'c' is already given on line 2"),
     ("f.yaml", "a: 1\nb: c: d\n", "line 2: not valid YAML"),
     ("f.yaml", "a:\n\tb: 1\n", "use spaces, not tabs"),
+    ("f.yaml", "a:\N{NO-BREAK SPACE}1\nb: 2", "replace no-break spaces"),
     ("f.yaml", "a: @opt\n", "put the reference in quotes"),
     ("f.yaml", "a: 1\nb: \x07\n", "line 2: holds the control character"),
     ("f.json", '{"a": 1,\n"b" 2}', "line 2: not valid JSON"),

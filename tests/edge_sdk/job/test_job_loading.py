@@ -72,7 +72,6 @@ FAULTS = {
     "classes: lists 'a' more than once": JOB + "classes: [a, b, a]",
     "line 9: inputs.x.shape[1]: should be greater than 0": JOB + "inputs:\n  x:\n    shape: [3, -1]",
     "inputs.x.shape: is required": "model: m.py:b\ninputs: {x: {dtype: int64}}",
-    "absent.json does not exist": JOB + "train: absent.json",
     "line 7: train: should be a map": JOB + "train: [a]",
 }
 
@@ -81,6 +80,15 @@ FAULTS = {
 def test_a_fault_is_named_with_its_place(write, message, text):
     with pytest.raises(JobError, match=rf"job\.yaml.*{re.escape(message)}"):
         load_job(write(text))
+
+
+def test_a_fault_in_a_train_config_names_that_file(write):
+    job = write(JOB + "train: train.json")
+    with pytest.raises(JobError, match=r"train\.json does not exist"):
+        load_job(job)
+    write('{"components": [],\n"components": []}', "train.json")
+    with pytest.raises(JobError, match=r"train\.json, line 2: 'components' is already given"):
+        load_job(job)
 
 
 def test_a_misspelt_key_in_json_has_its_line(write):
