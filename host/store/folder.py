@@ -57,12 +57,6 @@ def check_destination(path: Path, *, overwrite: bool) -> None:
         )
 
 
-def read_history(path: Path) -> list[RoundRecord]:
-    """The rounds of the run in `path`. It takes no lock, so the run may be under way."""
-    *lines, _unfinished = (path / HISTORY).read_bytes().split(b"\n")
-    return [RoundRecord.model_validate_json(line) for line in lines]
-
-
 class RunFolder:
     """A context manager that holds the folder's lock, and resumes its run or plans a new one.
 
