@@ -16,6 +16,6 @@ train:
   out_filters: ["@stats"]
 
 federation:
-  rounds: 60
-  devices_per_round: 10
+  rounds: 50
+  devices_per_round: 20
   evaluate_every: 1
