@@ -30,6 +30,6 @@ def _sheet(result: RunResult) -> Iterator[tuple[str, str]]:
     yield "Traffic", f"{figures.size(result.bytes_down)} down, {figures.size(result.bytes_up)} up"
     if result.privacy:
         epsilon, delta = figures.number(result.privacy["epsilon"]), result.privacy["delta"]
-        yield "Privacy", f"no device has spent more than ε = {epsilon}, at δ = {delta:g}"
+        yield "Privacy", f"ε = {epsilon}, at δ = {delta:g}, for the device that has spent the most"
     yield "Model", str(result.folder / MODEL)
     yield "Report", str(result.folder / REPORT)

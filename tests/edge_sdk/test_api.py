@@ -1,6 +1,8 @@
 import copy
+import re
 import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -49,6 +51,15 @@ def test_a_live_module_is_left_alone_and_takes_the_trained_weights(tmp_path, cap
     scores, labels = model(torch.from_numpy(X[90:])), torch.from_numpy(Y[90:])
     loss, accuracy = nn.functional.cross_entropy(scores, labels), (scores.argmax(1) == labels).float().mean()
     assert result.metrics == pytest.approx({"loss": loss.item(), "accuracy": accuracy.item()}, abs=1e-5)
+
+
+def test_the_manuals_example_learns(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/python.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    assert names["result"].metrics["accuracy"] > 0.9
+    np.testing.assert_array_equal(Bundle("trained.edge").starting_weights["0.bias"], names["result"].weights["0.bias"])
 
 
 class Tied(nn.Module):
