@@ -1,12 +1,23 @@
 """The base of every typed document: the job file, the manifest and the messages."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
 from device_runtime.errors import suggest
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):  # YAML reads `yes` and `off` as booleans, which would pass for 1 and 0.
+        raise ValueError(f"should be a number, not {str(value).lower()}")
+    return value
+
+
+Whole = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_a_switch)]
+Count = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(_not_a_switch)]
+Amount = Annotated[float, Field(gt=0), BeforeValidator(_not_a_switch)]
 
 
 class Schema(BaseModel):

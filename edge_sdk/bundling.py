@@ -58,7 +58,7 @@ def _declared(job: Job) -> tuple[dict[str, Feature], tuple[str, tuple[int, ...],
             "add one, as in `inputs: {x: {shape: [1, 28, 28], dtype: float32}}`"
         )
     features = {name: Feature(shape=spec.shape, dtype=spec.dtype) for name, spec in inputs.items()}
-    return features, label and (job.label_name, label.shape, label.dtype != "float32")
+    return features, (job.label_name, label.shape, label.dtype != "float32") if label else None
 
 
 def _review_config(job: Job) -> None:

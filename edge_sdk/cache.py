@@ -58,17 +58,22 @@ def find_or_store(settings: Any, compile_into: Callable[[Path], None]) -> Bundle
             bundle.path.touch()
             entry.touch()
             return bundle
-    with _watching_reads() as read:
+    with _watching() as seen:
         bundle = store(compile_into)
-    if not any(file.endswith(".py") and not file.startswith(_OURS) and _has_unseen_inputs(file) for file in read):
-        # A module that was imported earlier is not read again.
-        imported = {
-            vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")
-        }
-        files = read | {file for file in imported if isinstance(file, str) and not file.startswith(_INSTALLED)}
-        known = {"bundle": bundle.path.name, "files": {file: _stamp(file) for file in sorted(files)}}
+    run = _of_the_user(seen["exec"])
+    if not any(_has_unseen_inputs(file) for file in run if not file.startswith(_OURS)):
+        # A module that was imported earlier is not run again.
+        imported = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
+        files = sorted(run | _of_the_user([*seen["open"], *imported]))
+        known = {"bundle": bundle.path.name, "files": {file: _stamp(file) for file in files}}
         write_atomically(entry, json.dumps(known).encode())
     return bundle
+
+
+def _of_the_user(paths: list[Any]) -> set[str]:
+    ignored = (*_INSTALLED, str(cache_folder().absolute()))
+    files = {str(Path(path).absolute()) for path in paths if isinstance(path, str | Path)}
+    return {file for file in files if not file.startswith(ignored) and "__pycache__" not in file}
 
 
 def _stamp(file: str) -> str:
@@ -87,29 +92,25 @@ def _has_unseen_inputs(file: str) -> bool:
 
 
 @contextmanager
-def _watching_reads() -> Iterator[set[str]]:
-    """Gives a set that, after the block, holds each file that it opened, other than those of installed packages."""
-    opened: list[Any] = []
-    read: set[str] = set()
-    _watchers()[id(opened)] = opened
+def _watching() -> Iterator[dict[str, list[Any]]]:
+    """Collects the files that the block opens, and those whose code it runs."""
+    seen: dict[str, list[Any]] = {"open": [], "exec": []}
+    _watchers()[id(seen)] = seen
     try:
-        yield read
+        yield seen
     finally:
-        del _watchers()[id(opened)]
-    paths = {str(Path(path).absolute()) for path in opened if isinstance(path, str | Path)}
-    ignored = (*_INSTALLED, str(cache_folder().absolute()))
-    read.update(path for path in paths if not path.startswith(ignored) and "__pycache__" not in path)
+        del _watchers()[id(seen)]
 
 
 @cache
-def _watchers() -> dict[int, list[Any]]:
+def _watchers() -> dict[int, dict[str, list[Any]]]:
     """An audit hook cannot be removed, so there is one for good."""
-    watchers: dict[int, list[Any]] = {}
+    watchers: dict[int, dict[str, list[Any]]] = {}
 
     def hook(event: str, args: tuple[Any, ...]) -> None:
-        if watchers and event == "open":
-            for opened in list(watchers.values()):
-                opened.append(args[0])
+        if watchers and event in ("open", "exec"):
+            for seen in list(watchers.values()):
+                seen[event].append(getattr(args[0], "co_filename", args[0]))
 
     sys.addaudithook(hook)
     return watchers

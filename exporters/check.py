@@ -23,6 +23,7 @@ _UPDATE_TOLERANCE = 1e-2  # Relative. Among a million ReLUs a few always tip, an
 _OUTPUT_TOLERANCE = 2e-4
 _MARGIN = 10  # Over the effect that the last bit of the weights has on PyTorch's own answer.
 _STEP_SIZE = 3e-3  # Relative to the weights: far above their rounding, and too small for training to turn chaotic.
+_PROBING_LR = 1e-3
 _MAX_ROWS = 256
 _STORED_ELEMENTS = 32
 
@@ -92,10 +93,11 @@ class Check:
         return SelfTest(cases=tuple(tuple(each.stored() for each in case) for case in self._cases))
 
     def _learning_rate(self, rows: int) -> float:
-        trial = Trial(seed=0, lr=1e-3, rows=(rows,))
-        moved = self._movement(answer(self._pytorch, self._manifest, self._weights, trial))
+        trials = (Trial(seed=seed, lr=_PROBING_LR, rows=(rows,)) for seed in (0, 1))
+        movements = (self._movement(answer(self._pytorch, self._manifest, self._weights, trial)) for trial in trials)
+        moved = next((movement for movement in movements if 0 < movement < np.inf), None)
         size = _overall([self._weights[spec.name] for spec in self._manifest.weights if spec.kind == "shared"]) or 0.1
-        return float(f"{min(trial.lr * _STEP_SIZE * size / moved, 1):.1g}") if 0 < moved < np.inf else trial.lr
+        return float(f"{min(_PROBING_LR * _STEP_SIZE * size / moved, 1):.1g}") if moved else _PROBING_LR
 
     def _movement(self, answers: Tensors) -> float:
         return _overall([answers[f"update of {spec.name}"] for spec in self._manifest.weights if spec.kind == "shared"])

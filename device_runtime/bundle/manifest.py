@@ -31,7 +31,7 @@ class Label(Schema):
     dtype: DType
     kind: Literal["index", "distribution", "binary", "value"]
     """
-    - index: class numbers below `class_count`, or `ignore_index`. The predicted class is the largest along `class_axis`.
+    - index: class numbers below `class_count`, or `ignore_index`. The largest along `class_axis` is predicted.
     - distribution: a weight from 0 to 1 for each class along `class_axis`. Class numbers in the data become one-hot.
     - binary: independent targets from 0 to 1. A prediction above `threshold` means 1.
     - value: any finite numbers. There is no accuracy.

@@ -72,7 +72,7 @@ def run_self_test(model: CompiledModel, source: Bundle | None = None) -> None:
 
 def answer(model: Trainable, manifest: Manifest, weights: Tensors, trial: Trial) -> Tensors:
     """What a trial measures: evaluation, each step's loss, and how far each weight moved."""
-    data, draws = Stream(2 * trial.seed), Stream(2 * trial.seed + 1)
+    data, draws = Stream(trial.seed), Stream(trial.seed + 128)
     batches = [synthetic_batch(manifest, data, rows, blank=trial.blank) for rows in trial.rows]
     scored = model.evaluate(weights, batches[0])
     unmasked = np.where(np.isinf(scored.predictions), 0, scored.predictions)

@@ -14,7 +14,7 @@ class Stream:
     """Uniform draws from [0, 1): a counter through MurmurHash3's 32-bit finaliser, keeping the top 24 bits."""
 
     def __init__(self, seed: int) -> None:
-        self._counter = seed << 24
+        self.seed, self._counter = seed, seed << 24
 
     def random(self, size: tuple[int, ...], dtype: Any = np.float32) -> Array:
         count = math.prod(size)
@@ -28,12 +28,12 @@ class Stream:
 def synthetic_batch(manifest: Manifest, stream: Stream, rows: int, *, blank: bool = False) -> Batch:
     """A batch as the programs take it.
 
-    In a `blank` one the first of several channels of each float feature is zero, and so are the gradients of the weights
-    that read it. A batch of nothing but zeros would make every normalisation a division of rounding by epsilon.
+    In a `blank` one the first of several channels of each float feature is zero, and so are the gradients of the
+    weights that read it. With nothing but zeros, every normalisation would divide rounding by its epsilon.
     """
     slots = manifest.train.inputs
     features = {
-        slot.name: feature(stream.random(slot.shape_for(rows)), slot.dtype, manifest.features[slot.name].limit, blank)
+        slot.name: feature(stream, slot.shape_for(rows), slot.dtype, manifest.features[slot.name].limit, blank)
         for slot in slots
         if slot.role == "feature"
     }
@@ -41,16 +41,18 @@ def synthetic_batch(manifest: Manifest, stream: Stream, rows: int, *, blank: boo
     return Batch(features, label(stream.random(slot.shape_for(rows)), manifest.label))
 
 
-def feature(draws: Array, dtype: str, limit: int | None = None, blank: bool = False) -> Array:
+def feature(stream: Stream, shape: tuple[int, ...], dtype: str, limit: int | None = None, blank: bool = False) -> Array:
+    draws = stream.random(shape)
     if dtype == "float32":
         if blank and draws.ndim > 1 and draws.shape[1] > 1:
             draws[:, 0] = 0
         return draws
     if limit:
         return (draws.astype(np.float64) * limit).astype(dtype)
-    # Other integers and booleans are taken for masks. One that hid a whole row would give NaN, whichever way it reads.
+    # Other integers and booleans are taken for masks. One that hid a row's start could give NaN, and a mask can be read
+    # either way; so rows start 1, 0 under an even seed and 0, 1 under an odd one, and the packager keeps what works.
     mask = (draws < 0.75).reshape(len(draws), -1)
-    mask[:, :2] = [True, False][: mask.shape[1]]
+    mask[:, :2] = [stream.seed % 2 == 0, stream.seed % 2 == 1][: mask.shape[1]]
     return mask.reshape(draws.shape).astype(dtype)
 
 

@@ -42,7 +42,7 @@ def check_roles(plan: Plan, objects: Mapping[str, Any]) -> list[str]:
         except ConfigError as error:
             raise ConfigError(f"{declaration}: {error}") from None
         # A trainer that no task names still tells the packager which loss and optimizer to compile.
-        if name not in used and not has_method(component, "execute"):
+        if not warning and name not in used and not has_method(component, "execute"):
             warning = f'nothing refers to it, so it has no effect; write "@{name}" where it belongs, or remove it'
         if warning:
             warnings.append(f"{declaration}: {warning}")

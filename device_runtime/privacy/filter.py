@@ -30,13 +30,12 @@ class DPFilter(Filter, Placed):
         key = ctx.get(ContextKey.RANDOMNESS, Randomness()).key(f"noise {draw}")
         return DXO(data.kind, privatize(data.data, self.terms.clip_norm, self.terms.noise_multiplier, key), data.meta)
 
-    def check_places(self, places: Sequence[str]) -> None:
+    def check_places(self, places: Sequence[str]) -> str | None:
         if "in_filters" in places:
             raise ConfigError("in `in_filters` it would noise the host's model, not the update; use `out_filters`")
-        if not places:
-            raise ConfigError("it is not in `out_filters`, so updates would leave unprotected; list it, or remove it")
         if len(places) > 1:
             raise ConfigError("it is in `out_filters` more than once; list it once")
+        return None if places else "it is not in `out_filters`, so UPDATES LEAVE UNPROTECTED; list it, or remove it"
 
 
 def terms_of(config: TrainConfig) -> Terms | None:

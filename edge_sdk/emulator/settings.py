@@ -4,8 +4,7 @@ from pydantic import field_validator
 
 from device_runtime.engines import ENGINES
 from device_runtime.errors import suggest
-from device_runtime.schema import Schema
-from host.coordinator.federation import Count
+from device_runtime.schema import Count, Schema
 
 
 class EmulatorSettings(Schema):

@@ -9,18 +9,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, field_validator, model_validator
 
 from device_runtime.bundle.manifest import DType, Feature
-from device_runtime.schema import Schema
+from device_runtime.schema import Amount, Count, Schema, Whole
 from edge_sdk.emulator.settings import EmulatorSettings
 from host.coordinator import Federation
 
 Plugin = str | Mapping[str, type]
 """A file's absolute path, a module's name, or a COMPONENTS dict."""
-
-
-def _not_a_switch(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError(f"should be a number, not {str(value).lower()}")
-    return value
 
 
 def _listed(value: Any) -> Any:
@@ -64,7 +58,6 @@ def _plugin(value: Any) -> Any:
     raise ValueError(f"should be a .py file, a module or a dict of type name to class, not {value!r:.60}")
 
 
-Count = Annotated[int, BeforeValidator(_not_a_switch), Field(gt=0, lt=2**31)]
 Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Names = Annotated[tuple[Text, ...], BeforeValidator(_listed), AfterValidator(_distinct)]
 Source = Annotated[Path | Mapping[str, Any], PlainValidator(_data_source)]
@@ -105,7 +98,7 @@ class InputSettings(Schema):
 class Partition(Schema):
     type: Literal["iid", "dirichlet", "shards"]
     clients: Count
-    alpha: Annotated[float, BeforeValidator(_not_a_switch), Field(gt=0)] = 0.5
+    alpha: Amount = 0.5
     per_client: Count = 2
 
     @model_validator(mode="after")
@@ -146,7 +139,7 @@ class JobKeys(Schema):
     name: Text
     model: ModelSettings
     train: dict[str, Any]
-    seed: Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0, lt=2**63)] = 0
+    seed: Whole = 0
     plugins: Annotated[tuple[Annotated[Plugin, PlainValidator(_plugin)], ...], BeforeValidator(_listed)] = ()
     inputs: dict[str, InputSettings] | None = None
     classes: Names | None = None

@@ -90,13 +90,11 @@ def _reshape_under_permute(x: Value, shape: Shape) -> Value | None:
     places = [[in_memory.index(factor) for factor in factors] for factors in new]
     if any(high != low + 1 for place in places for low, high in pairwise(place)):
         return None
-    starts = list(accumulate((place[0] if place else None for place in places), _or_previous, initial=-1))[1:]
-    order = sorted(range(len(shape)), key=lambda axis: starts[axis] or 0)
+    starts = [-1]
+    for place in places:  # An axis of size 1 stays behind the one before it.
+        starts.append(place[0] if place else starts[-1])
+    order = sorted(range(len(shape)), key=lambda axis: starts[axis + 1])
     return permute(reshape(x.args[0], [shape[axis] for axis in order]), inverse(order))
-
-
-def _or_previous(previous: int | None, start: int | None) -> int | None:
-    return previous if start is None else start
 
 
 def _reshape_under_expand(x: Value, shape: Shape) -> Value | None:

@@ -1,12 +1,13 @@
 """Convolution and pooling, on `[batch, channel, *space]`. Each back end lowers these as suits its runtime."""
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from exporters.ir.value import Shape, Value
 
 
-class Window(NamedTuple):
+@dataclass(frozen=True)
+class Window:
     """How a kernel slides along one axis."""
 
     size: int

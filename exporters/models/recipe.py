@@ -27,6 +27,8 @@ class Network:
     """As the model gets them, after any transform."""
     output: str | int | None = None
     """Which of a dict or a tuple of outputs is the prediction."""
+    constants: frozenset[str] = frozenset()
+    """Buffers to compile as constants, so that the model may branch on them."""
 
     def tensors(self) -> dict[str, Tensor]:
         """The `state_dict`, with each tied tensor once, under its first name."""
@@ -96,7 +98,7 @@ class Recipe:
         if not loss.requires_grad:
             raise CompileError("the loss depends on no trainable parameter; unfreeze one, and do not detach the output")
         for tensor, grad in zip(trainable, torch.autograd.grad(loss, trainable, allow_unused=True), strict=True):
-            tensor.grad = None if grad is None else grad.to_dense().clone()
+            tensor.grad = None if grad is None else grad.clone()
         if self.max_grad_norm is not None:
             nn.utils.clip_grad_norm_(trainable, self.max_grad_norm, foreach=False)
 
@@ -107,8 +109,13 @@ def plain_kernels() -> Iterator[None]:
     fast_attention = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with warnings.catch_warnings(action="ignore"), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
-            with torch.backends.mkldnn.flags(enabled=False), torch.backends.nnpack.flags(enabled=False):
-                yield
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch.enable_grad(),
+            sdpa_kernel(SDPBackend.MATH),
+            torch.backends.mkldnn.flags(enabled=False),
+            torch.backends.nnpack.flags(enabled=False),
+        ):
+            yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_attention)

@@ -104,6 +104,7 @@ class _Tracer:
         return {
             name: self.input("weight", name, own.shape, dtype_of(own)).requires_grad_(trainable and own.requires_grad)
             for name, own in self._own.items()
+            if name not in self.network.constants
         }
 
     def features(self) -> dict[str, Tensor]:

@@ -1,24 +1,13 @@
 """The `federation` section of a job."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import model_validator
 
 from device_runtime.errors import EdgeError
-from device_runtime.schema import Schema
+from device_runtime.schema import Amount, Count, Schema
 
 DEFAULT_COHORT = 10
-
-
-def _refuse_booleans(value: Any) -> Any:
-    # YAML reads `yes` and `off` as booleans, which would pass for 1 and 0.
-    if isinstance(value, bool):
-        raise ValueError(f"should be a number, not {value}")
-    return value
-
-
-Count = Annotated[int, Field(gt=0), BeforeValidator(_refuse_booleans)]
-Amount = Annotated[float, Field(gt=0), BeforeValidator(_refuse_booleans)]
 
 
 class AggregatorSettings(Schema):

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ def assemble(blueprint: Blueprint, trainer: DLTrainer) -> Assembly:
     features, seen = _after_transforms(blueprint, trainer)
     network = Network(_own_copy(blueprint.model), features, blueprint.output)
     label = label_for(loss, probe.output_shape(network), seen, features, len(blueprint.classes or ()))
+    network = replace(network, constants=probe.steady_buffers(network))
     recipe = Recipe(network, label, loss, make_optimizer)
     probe.check_output_range(recipe)
     min_batch = probe.shortest_batch(recipe)
@@ -47,9 +49,13 @@ def _own_copy(model: nn.Module) -> nn.Module:
     # Layers such as weight_norm's hold a computed tensor, which deepcopy refuses; they compute it again when run.
     held = [value for layer in model.modules() for value in vars(layer).values() if isinstance(value, Tensor)]
     try:
-        return copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in held}).cpu().float()
+        own = copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in held}).cpu().float()
     except Exception as error:
         raise CompileError(f"the model cannot be copied ({error}); keep files, locks and the like out of it") from error
+    for layer in own.modules():
+        if isinstance(layer, nn.Embedding):
+            layer.sparse = False  # The same gradient, in the form that a program computes.
+    return own
 
 
 def _after_transforms(blueprint: Blueprint, trainer: DLTrainer) -> tuple[dict[str, Feature], ObservedLabel | None]:

@@ -35,7 +35,7 @@ def label_for(
     if isinstance(loss, _TAKE_CLASSES) and count == 1:
         raise CompileError(
             f"{type(loss).__name__} needs a score for each class, but the model gives {list(output)} for an example; "
-            "give it an output for each class, or use Loss.BCEWithLogitsLoss for two classes, or Loss.MSELoss for amounts"
+            "give it one for each class, or use Loss.BCEWithLogitsLoss for two classes, or Loss.MSELoss for amounts"
         )
     if isinstance(loss, nn.KLDivLoss) or (isinstance(loss, nn.CrossEntropyLoss) and is_whole):
         return Label(kind="distribution", **floats, **scored)

@@ -16,10 +16,12 @@ from exporters.tracing.sites import Locator
 
 ROWS = 7
 
+_MAX_CONSTANT = 1 << 18  # Elements: the mask of 512 tokens.
+
 
 def made_up(features: Mapping[str, Feature], rows: int = ROWS) -> Tensors:
     stream = synthetic.Stream(0)
-    return {name: synthetic.feature(stream.random((rows, *spec.shape)), spec.dtype) for name, spec in features.items()}
+    return {name: synthetic.feature(stream, (rows, *spec.shape), spec.dtype) for name, spec in features.items()}
 
 
 def output_shape(network: Network) -> tuple[int, ...]:
@@ -35,10 +37,24 @@ def output_shape(network: Network) -> tuple[int, ...]:
     return tuple(output.shape[1:])
 
 
+def steady_buffers(network: Network) -> frozenset[str]:
+    """The small buffers that training does not write to, such as masks."""
+    own = {name: tensor for name, tensor in network.tensors().items() if not isinstance(tensor, nn.Parameter)}
+    copies = {name: tensor.clone() for name, tensor in own.items()}
+    after = dict(copies)
+    with _running(network, "It runs in evaluation mode, but not in training mode", training=True):
+        network.predict(after, _inputs(network))
+    return frozenset(
+        name
+        for name, copy in copies.items()
+        if copy.numel() <= _MAX_CONSTANT and after[name] is copy and not copy._version and copy.equal(own[name])
+    )
+
+
 def check_output_range(recipe: Recipe) -> None:
     """Untrained logits often lie in the range that a loss needs, so look with wild weights too."""
     if isinstance(recipe.loss, nn.BCELoss):
-        low, high, needs, fix = 0, 1, "probabilities", "Sigmoid, or use Loss.BCEWithLogitsLoss"
+        low, high, needs, fix = 0.0, 1, "probabilities", "Sigmoid, or use Loss.BCEWithLogitsLoss"
     elif isinstance(recipe.loss, nn.NLLLoss):
         low, high, needs, fix = -np.inf, 0, "log-probabilities", "LogSoftmax, or use Loss.CrossEntropyLoss"
     else:
@@ -54,8 +70,8 @@ def check_output_range(recipe: Recipe) -> None:
             output = network.predict(wild, _inputs(network))
         if (strays := output[(output < low - 1e-5) | (output > high + 1e-5)]).numel():
             raise CompileError(
-                f"Loss.{type(recipe.loss).__name__} needs {needs}, but the model gives logits, such as {strays[0]:.3g}; "
-                f"end the model with a {fix}"
+                f"Loss.{type(recipe.loss).__name__} needs {needs}, but the model gives logits, "
+                f"such as {strays[0]:.3g}; end the model with a {fix}"
             )
 
 

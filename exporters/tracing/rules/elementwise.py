@@ -46,8 +46,10 @@ RULES.update(
     logical_xor=lambda a, b: op("not", op("equal", ir.cast(a, "bool"), ir.cast(b, "bool"))),
     where=ir.where,
     masked_fill=lambda x, mask, fill: ir.where(mask, fill, x),
-    hardtanh=lambda x, low=-1, high=1: _clamp(x, low, high),
+    hardtanh=lambda x, low=-1, high=1: op("minimum", op("maximum", x, low), high),
     silu=lambda x: x * op("sigmoid", x),
+    hardshrink_backward=lambda grad, x, width: grad * (op("abs", x) > width),
+    softshrink_backward=lambda grad, x, width: grad * (op("abs", x) > width),
     sigmoid_backward=lambda grad, y: grad * (y - y * y),
     tanh_backward=lambda grad, y: grad * (1 - y * y),
 )

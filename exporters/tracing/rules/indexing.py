@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
+import torch
+from torch import Tensor
 
 from exporters import ir
-from exporters.errors import Unsupported
 from exporters.ir import Operand, Value
 from exporters.ir import elementwise as op
-from exporters.tracing.rules.tables import REFUSALS, RULES, rule
+from exporters.tracing.rules.tables import RULES, rewrite, rule
+
+aten = torch.ops.aten
 
 _NO_REDUCTION, _MEAN = 0, 1
 
@@ -23,7 +26,6 @@ RULES.update(
     embedding=lambda table, index, *_: ir.take(table, index, 0),
     index_select=lambda x, dim, index: ir.take(x, index, dim),
     gather=lambda x, dim, index, sparse_grad=False: ir.gather(x, index, dim),
-    scatter_add=lambda x, dim, index, source: _scatter(x, dim, index, source, reduce="add"),
 )
 
 
@@ -48,6 +50,9 @@ def _scatter(x: Value, dim: int, index: Value, source: Operand, reduce: str | No
     return ir.scatter(x, index, source, dim, add=reduce == "add")
 
 
+RULES["scatter_add"] = partial(_scatter, reduce="add")
+
+
 @rule("index_add")
 def _index_add(x: Value, dim: int, index: Value, source: Value, alpha: float = 1) -> Value:
     added = ir.add_rows(ir.move_axis(x, dim, 0), ir.reshape(index, [-1]), ir.move_axis(source * alpha, dim, 0))
@@ -58,13 +63,12 @@ class _Subscript:
     """`x[i, :, j]` as one index into the rows of a tensor whose indexed axes are merged and first."""
 
     def __init__(self, x: Value, indices: Sequence[Value | None]) -> None:
-        given = [index for entry in indices for index in _as_positions(entry)]
-        axes = [axis for axis, index in enumerate(given) if index is not None]
+        axes = [axis for axis, index in enumerate(indices) if index is not None]
         self.order = [*axes, *(axis for axis in range(x.rank) if axis not in axes)]
         self.moved = ir.permute(x, self.order)
         self.rows = ir.reshape(self.moved, [-1, *self.moved.shape[len(axes) :]])
         self.index = ir.constant(0)
-        for size, index in zip(x.shape, given, strict=False):
+        for size, index in zip(x.shape, indices, strict=False):
             if index is not None:
                 self.index = self.index * size + ir.where(index < 0, index + size, index)
         # NumPy's rule: the index's axes stand where the indexed ones were if those are neighbours, and else first.
@@ -72,12 +76,27 @@ class _Subscript:
         self.placed = [*range(rank, rank + place), *range(rank), *range(rank + place, rank + self.rows.rank - 1)]
 
 
-def _as_positions(index: Value | None) -> list[Value | None]:
-    if index is None or index.dtype != "bool":
-        return [index]
-    if index.is_batched or (mask := ir.known(index)) is None:
-        raise Unsupported(*REFUSALS["masked_select"])
-    return [ir.constant(positions) for positions in np.nonzero(mask)]
+@rewrite("index")
+def _index_by_mask(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
+    return aten.index(x, _positions(indices)) if any(map(_is_mask, indices)) else NotImplemented
+
+
+@rewrite("index_put", "_index_put_impl")
+def _index_put_by_mask(x: Tensor, indices: Sequence[Any], source: Tensor, accumulate: bool = False, *_: Any) -> Any:
+    *whole, mask = indices
+    if _is_mask(mask) and source.numel() == 1 and all(index is None for index in whole):
+        mask = mask.reshape(*mask.shape, *[1] * (x.ndim - mask.ndim - len(whole)))
+        return torch.where(mask, source.reshape(()) + (x if accumulate else 0), x).to(x.dtype)
+    return aten.index_put(x, _positions(indices), source, accumulate) if any(map(_is_mask, indices)) else NotImplemented
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype is torch.bool
+
+
+def _positions(indices: Sequence[Any]) -> list[Tensor | None]:
+    """`nonzero` is computed now for a constant mask, and refused for any other."""
+    return [each for index in indices for each in (index.nonzero().unbind(1) if _is_mask(index) else [index])]
 
 
 @rule("index", "_unsafe_index")
@@ -88,10 +107,6 @@ def _index(x: Value, indices: Sequence[Value | None]) -> Value:
 
 @rule("index_put", "_unsafe_index_put", "_index_put_impl")
 def _index_put(x: Value, indices: Sequence[Value | None], source: Value, accumulate: bool = False, *_: Any) -> Value:
-    mask = indices[-1]
-    if mask and mask.dtype == "bool" and source.size == 1 and not any(indices[:-1]):
-        mask = ir.reshape(mask, mask.shape + (1,) * (x.rank - mask.rank - len(indices) + 1))
-        return ir.where(mask, ir.reshape(source, []) + (x if accumulate else 0), x)
     subscript = _Subscript(x, indices)
     rows, index = subscript.rows, ir.reshape(subscript.index, [-1])
     shape = (*subscript.index.shape, *rows.shape[1:])

@@ -115,3 +115,10 @@ def _batch_norm_backward(
     if training:
         grad = grad - of_bias / count - centred * (of_weight * scale / count)
     return grad * (scale * (ir.along(weight, 1, x.rank) if weight else 1)), of_weight, of_bias
+
+
+@rule("_weight_norm_interface_backward")
+def _weight_norm_backward(grad: Value, direction: Value, length: Value, norm: Value, dim: int) -> tuple[Value, Value]:
+    unit = direction / norm
+    of_length = ir.total(grad * unit, [axis for axis in range(grad.rank) if axis != dim])
+    return (grad - unit * of_length) * (length / norm), of_length

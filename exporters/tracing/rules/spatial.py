@@ -1,6 +1,7 @@
 """Convolution, pooling, resizing and padding by reflection, in any number of spatial axes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -44,7 +45,7 @@ def _convolution(
 
 def _over(output: Value, windows: Windows) -> Windows:
     """A large `output_padding` leaves room for positions that the transposed convolution's input does not have."""
-    return tuple(window._replace(count=count) for window, count in zip(windows, output.shape[2:], strict=True))
+    return tuple(replace(window, count=count) for window, count in zip(windows, output.shape[2:], strict=True))
 
 
 @rule("convolution_backward")
@@ -128,6 +129,13 @@ def _taken(x: Value, takes: dict[int, Value]) -> Value:
     return x
 
 
+def _given_back(grad: Value, x: Value, takes: dict[int, Value]) -> Value:
+    """The gradient of `_taken`."""
+    for axis, index in takes.items():
+        grad = RULES["index_add"](ir.full(ir.resized(grad.shape, axis, x.shape[axis]), 0), axis, index, grad)
+    return grad
+
+
 def _adaptive_max_pool(axes: int, x: Value, counts: Ints) -> tuple[Value, Value]:
     windows, takes = _evened(x := _planes(x, axes), counts)
     pooled = spatial.max_pool(_taken(x, takes), windows)
@@ -136,10 +144,25 @@ def _adaptive_max_pool(axes: int, x: Value, counts: Ints) -> tuple[Value, Value]
 
 def _adaptive_max_pool_backward(axes: int, grad: Value, x: Value, _positions: Value) -> Value:
     windows, takes = _evened(x := _planes(x, axes), grad.shape[-axes:])
-    grad = spatial.max_pool_grad(_planes(grad, axes), _taken(x, takes), windows)
-    for axis, index in takes.items():
-        grad = RULES["index_add"](ir.full(ir.resized(grad.shape, axis, x.shape[axis]), 0), axis, index, grad)
-    return grad
+    return _given_back(spatial.max_pool_grad(_planes(grad, axes), _taken(x, takes), windows), x, takes)
+
+
+def _padding(reflects: bool, x: Value, widths: Ints) -> dict[int, Value]:
+    """For each padded axis, the `take` that mirrors its ends or repeats them."""
+    takes, op = {}, ir.elementwise
+    for pair in range(len(widths) // 2):
+        axis, last = x.rank - 1 - pair, x.shape[-1 - pair] - 1
+        place = ir.arange(widths[2 * pair] + last + 1 + widths[2 * pair + 1]) - widths[2 * pair]
+        takes[axis] = last - op("abs", last - op("abs", place)) if reflects else RULES["clamp"](place, 0, last)
+    return takes
+
+
+def _pad(reflects: bool, x: Value, widths: Ints) -> Value:
+    return _taken(x, _padding(reflects, x, widths))
+
+
+def _pad_backward(reflects: bool, grad: Value, x: Value, widths: Ints) -> Value:
+    return _given_back(grad, x, _padding(reflects, x, widths))
 
 
 def _resample(
@@ -197,6 +220,9 @@ for _axes in (1, 2, 3):
     RULES[f"_adaptive_avg_pool{_axes}d_backward"] = lambda grad, x, axes=_axes: _adaptive_avg_pool(
         grad, grad.shape[-axes:], x.shape[-axes:]
     )
+    for _name, _reflects in ("reflection", True), ("replication", False):
+        RULES[f"{_name}_pad{_axes}d"] = partial(_pad, _reflects)
+        RULES[f"{_name}_pad{_axes}d_backward"] = partial(_pad_backward, _reflects)
     for _name, _line, _aligns in (
         (f"upsample_nearest{_axes}d", torch.ops.aten.upsample_nearest1d.default, False),
         (f"upsample_{('', 'bi', 'tri')[_axes - 1]}linear{_axes}d", torch.ops.aten.upsample_linear1d.default, True),

@@ -92,7 +92,6 @@ def test_finding_the_trainer_behind_a_custom_executor():
 @pytest.mark.parametrize(
     ("sections", "message"),
     [
-        ({}, "not in `out_filters`"),
         ({"in_filters": ["@dp"]}, "use `out_filters`"),
         ({"in_filters": ["@dp"], "out_filters": ["@dp"]}, "use `out_filters`"),
         ({"out_filters": ["@dp", "@dp"]}, "more than once"),
@@ -101,6 +100,11 @@ def test_finding_the_trainer_behind_a_custom_executor():
 def test_privacy_is_never_dropped_silently(sections, message):
     with pytest.raises(ConfigError, match=f"'dp'.*{message}"):
         resolve(DP, **sections)
+
+
+def test_an_unlisted_privacy_filter_is_warned_of():
+    (warning,) = resolve(DP).warnings
+    assert "'dp'" in warning and "UNPROTECTED" in warning
 
 
 def test_a_config_has_one_budget():

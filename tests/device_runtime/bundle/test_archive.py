@@ -1,0 +1,139 @@
+import json
+import zipfile
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from device_runtime import tensors
+from device_runtime.bundle import archive
+from device_runtime.bundle.archive import Bundle, write_bundle
+from device_runtime.bundle.self_test import run_self_test
+from device_runtime.bundle.synthetic import Stream
+from device_runtime.engines.model import CompiledModel
+from device_runtime.errors import BundleError, DataError
+from device_runtime.pipeline.interfaces import Batch
+from tests.support.compiling import compile_model
+
+KEY = Ed25519PrivateKey.from_private_bytes(bytes(32))
+
+
+@pytest.fixture(scope="module")
+def bundle():
+    return compile_model(nn.Sequential(nn.Linear(4, 5), nn.ReLU(), nn.Linear(5, 3)), (4,))
+
+
+def contents(bundle):
+    return {name: bytes(bundle.read(name)) for name in bundle.sizes()}
+
+
+def rezipped(path, files):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as file:
+        for name, content in files.items():
+            file.writestr(name, content)
+    return path
+
+
+def resigned(bundle, path, edit):
+    """A bundle as a later release, or another publisher, might have written it."""
+    manifest = json.loads(bytes(bundle.read(archive.MANIFEST))) | {"signer": KEY.public_key().public_bytes_raw().hex()}
+    edit(manifest)
+    text = json.dumps(manifest).encode()
+    return rezipped(path, contents(bundle) | {archive.MANIFEST: text, archive.SIGNATURE: KEY.sign(text)})
+
+
+def test_standard_tools_read_it_and_its_tensors_are_aligned(bundle):
+    with zipfile.ZipFile(bundle.path) as file:
+        assert file.testzip() is None
+        stored = safetensors.numpy.load(file.read(archive.WEIGHTS))
+        start = bundle.path.read_bytes().index(file.read(archive.WEIGHTS))
+    np.testing.assert_equal(bundle.starting_weights, stored)
+    assert start % 64 == 0
+
+
+@given(st.data())
+def test_damage_is_refused_or_changes_nothing(bundle, tmp_path, data):
+    whole = bytearray(bundle.path.read_bytes())
+    place = data.draw(st.integers(0, len(whole) - 1))
+    if data.draw(st.booleans()):
+        del whole[place:]
+    else:
+        whole[place] ^= data.draw(st.integers(1, 255))
+    (path := tmp_path / f"{place}-{len(whole)}-{sum(whole)}.edge").write_bytes(whole)
+    try:
+        assert contents(Bundle(path)) == contents(bundle)  # A zip's dates and padding mean nothing.
+    except BundleError as error:
+        assert str(path) in str(error)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({archive.TRAIN_CONFIG: b"{}"}, "train_config.json does not match its hash"),
+        ({archive.SIGNATURE: bytes(64)}, "signature does not match"),
+        ({archive.MANIFEST: b"[]"}, "signature does not match"),
+        ({archive.MANIFEST: b"[" * 100_000}, "truncated or altered"),
+        ({"extra.txt": b""}, "differ from its manifest in extra.txt"),
+        ({"../outside": b""}, "unsafe name"),
+        ({archive.MANIFEST: bytes(17 << 20)}, "past the limit of 16 MiB"),
+    ],
+)
+def test_a_well_formed_zip_with_other_contents_is_refused(bundle, tmp_path, change, message):
+    with pytest.raises(BundleError, match=message):
+        Bundle(rezipped(tmp_path / "other.edge", contents(bundle) | change))
+
+
+def test_a_bundle_signed_again_by_another_key_is_told_by_its_fingerprint(bundle, tmp_path):
+    path = resigned(bundle, tmp_path / "other.edge", lambda manifest: None)
+    assert Bundle(bundle.path, signer=bundle.signer).signer != Bundle(path).signer
+    with pytest.raises(BundleError, match="not signed by the expected key"):
+        Bundle(path, signer=bundle.signer)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda manifest: manifest.update(format_version=99), "has format 99"),
+        (lambda manifest: manifest["train"]["inputs"][0].update(role="oracle"), r"newer release.*inputs\[0\].role"),
+    ],
+)
+def test_what_a_later_release_adds_is_refused_by_name(bundle, tmp_path, edit, message):
+    with pytest.raises(BundleError, match=message):
+        Bundle(resigned(bundle, tmp_path / "later.edge", edit))
+
+
+def test_the_self_test_fails_a_program_that_computes_something_else(bundle, tmp_path):
+    run_self_test(CompiledModel(bundle))
+    other = compile_model(nn.Sequential(nn.Linear(4, 5), nn.LeakyReLU(), nn.Linear(5, 3)), (4,))
+    files = {name: bytes(bundle.read(name)) for name in bundle.manifest.files}
+    write_bundle(tmp_path / "a.edge", bundle.manifest, files | {"train.onnx": bytes(other.read("train.onnx"))}, KEY)
+    with pytest.raises(BundleError, match="fails its self-test on onnx"):
+        run_self_test(CompiledModel(Bundle(tmp_path / "a.edge")))
+
+
+def test_the_self_tests_draws_are_murmur3s_finaliser():
+    assert (Stream(0).random((2,)) * 2**24).tolist() == [0x514E28B7 >> 8, 0x30F4C306 >> 8]
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "message"),
+    [
+        (np.zeros((2, 5)), np.zeros(2, int), r"has shape \(2, 5\), not \(2, 4\)"),
+        (np.zeros((2, 4)), np.zeros(2), "is float64, but the program takes int64"),
+        (np.zeros((9, 4)), np.zeros(9, int), "9 rows, but the program takes 1 to 8"),
+    ],
+)
+def test_a_batch_that_does_not_fit_is_named(bundle, x, y, message):
+    with pytest.raises(DataError, match=message):
+        CompiledModel(bundle).evaluate(bundle.starting_weights, Batch(x, y))
+
+
+def test_views_and_scalars_survive_encoding():
+    arrays = {"turned": np.arange(6, dtype=np.float32).reshape(2, 3).T, "count": np.array(7), "none": np.zeros(0, bool)}
+    decoded = tensors.decode(tensors.encode(arrays))
+    for name, array in arrays.items():
+        np.testing.assert_array_equal(decoded[name], array, strict=True)
