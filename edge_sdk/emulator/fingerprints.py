@@ -48,6 +48,13 @@ def _source(definition: type | FunctionType) -> Iterator[bytes]:
             for method in filter(inspect.isfunction, vars(definition).values()):
                 yield from _source(method)
         else:
-            code = definition.__code__
-            constants = [value for value in code.co_consts if not isinstance(value, CodeType | frozenset)]
-            yield code.co_code + repr((code.co_names, constants)).encode()
+            yield from _bytecode(definition.__code__)
+
+
+def _bytecode(code: CodeType) -> Iterator[bytes]:
+    yield code.co_code + repr(code.co_names).encode()
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _bytecode(constant)
+        else:  # The order of a set varies between processes.
+            yield repr(sorted(constant, key=repr) if isinstance(constant, frozenset) else constant).encode()

@@ -16,10 +16,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
-import cloudpickle
-
 from device_runtime.errors import EdgeError
 from edge_sdk.emulator import worker
+from edge_sdk.emulator.shipping import pack
 
 Context = TypeVar("Context")
 Item = TypeVar("Item")
@@ -99,10 +98,7 @@ class WorkerPool(Generic[Context, Item, Result]):
             member.close()
 
     def start(self) -> None:
-        try:
-            build = cloudpickle.dumps(self._build)
-        except (pickle.PicklingError, TypeError) as error:
-            raise EdgeError(f"cannot send the job's plugins to a worker ({error}); put them in a file") from error
+        build = pack(self._build)
         try:
             self._workers.extend(_Worker(self._log_once) for _ in range(self.size))
         except OSError as error:

@@ -22,14 +22,19 @@ def finished(tmp_path_factory):
 
 
 @pytest.fixture
-def job(finished, tmp_path):
-    """A finished run and its job, both moved from where they were made."""
-    return shutil.copytree(finished[0], tmp_path / "moved") / "job.json"
+def moved(finished, tmp_path):
+    """A copy of a finished run and its job, for a test to change."""
+    return shutil.copytree(finished[0], tmp_path / "moved")
 
 
 @pytest.fixture
-def run(job):
-    return job.parent / "run"
+def job(finished):
+    return finished[0] / "job.json"
+
+
+@pytest.fixture
+def run(moved):
+    return moved / "run"
 
 
 def contents(folder):
@@ -53,10 +58,10 @@ def test_a_finished_run_only_reports_and_restores_its_results(finished, job, run
     assert not list(run.glob("*.part"))
 
 
-def test_a_run_resumes_under_a_new_key_and_file_name_with_its_code_reworded(job, run, tmp_path, monkeypatch):
+def test_a_moved_run_resumes_under_a_new_key_and_file_name_with_its_code_reworded(moved, run, tmp_path, monkeypatch):
     monkeypatch.setenv("EDGE_SDK_HOME", str(tmp_path / "another home"))
-    edit(job.parent / "model.py", "middle", "second")
-    renamed, earlier = job.rename(job.with_name("longer.json")), history_in(run)
+    edit(moved / "model.py", "middle", "second")
+    renamed, earlier = (moved / "job.json").rename(moved / "longer.json"), history_in(run)
     summary = emulate(renamed, run, "federation.rounds=5", "federation.devices_per_round=6", "emulator.workers=2")
     assert (summary.rounds, summary.updates, history_in(run)[:3]) == (5, 30, earlier)
     emulate(renamed, tmp_path / "whole", "federation.rounds=5")
@@ -80,12 +85,12 @@ def test_a_run_resumes_under_a_new_key_and_file_name_with_its_code_reworded(job,
         (lambda at: np.savez(at / "train.npz", **examples([5, 9, 12, 20, 7, 17])), "the data"),
     ],
 )
-def test_another_job_is_refused_with_what_differs(job, run, change, message):
+def test_another_job_is_refused_with_what_differs(moved, run, change, message):
     before = contents(run)
     if callable(change):
-        change(job.parent)
+        change(moved)
     with pytest.raises(EdgeError, match=rf"{message}.*--overwrite"):
-        emulate(job, run, *([] if callable(change) else [change]))
+        emulate(moved / "job.json", run, *([] if callable(change) else [change]))
     assert contents(run) == before
 
 

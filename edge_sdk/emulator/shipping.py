@@ -1,0 +1,47 @@
+"""Pickling a user's live classes so that a fresh interpreter can load them."""
+
+import io
+import pickle
+import sys
+from contextlib import ExitStack
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+
+from device_runtime.errors import EdgeError
+
+
+def pack(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    try:
+        with ExitStack() as cleanup:
+            _Pickler(buffer, cleanup).dump(value)
+    except (pickle.PicklingError, TypeError) as error:
+        raise EdgeError(f"plugins: a live class cannot be sent to the workers ({error}); put it in a file") from error
+    return buffer.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):
+    """cloudpickle copies the code of `__main__`, and trusts that any other module can be imported by its name.
+
+    That is false of one that was loaded from a path, as test runners do, so this copies those too.
+    """
+
+    def __init__(self, file: io.BytesIO, cleanup: ExitStack) -> None:
+        super().__init__(file)
+        self._cleanup = cleanup
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type | FunctionType) and _is_stray(name := value.__module__):
+            cloudpickle.register_pickle_by_value(sys.modules[name])
+            self._cleanup.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+        return super().reducer_override(value)
+
+
+def _is_stray(name: str) -> bool:
+    if name == "__main__" or name in cloudpickle.list_registry_pickle_by_value():
+        return False
+    if not getattr(sys.modules.get(name), "__file__", None) or sys.modules[name].__name__ != name:
+        return False
+    return not any(finder.find_spec(name.partition(".")[0], None) for finder in sys.meta_path)

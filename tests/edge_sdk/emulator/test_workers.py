@@ -1,0 +1,64 @@
+"""What reaches a worker, and what it holds."""
+
+import sys
+import threading
+import tracemalloc
+from types import ModuleType
+
+import numpy as np
+import pytest
+
+from device_runtime.errors import EdgeError
+from device_runtime.protocol.messages import Task
+from edge_sdk.emulator.devices import Devices, Turn
+from edge_sdk.emulator.observer import Observer
+from edge_sdk.emulator.preparation import prepare
+from edge_sdk.emulator.run import run_emulation
+from edge_sdk.emulator.shares import Branch
+from edge_sdk.job import load_job
+from tests.support.fleets import model_in, train_config, write_job
+
+CELL = """
+from device_runtime.pipeline.interfaces import Filter
+
+class Fill(Filter):
+    def filter(self, data, ctx, abort_signal):
+        data.data = {name: 0 * tensor + STEP for name, tensor in data.data.items()}
+        return data
+"""
+
+
+def test_a_live_class_with_no_file_reaches_the_workers_and_is_known_again_on_resume(tmp_path, monkeypatch):
+    job, run = write_job(tmp_path, train=train_config(faults=True)), tmp_path / "run"
+
+    def emulate(step, rounds, **names):
+        module = ModuleType("nowhere_on_the_path")
+        vars(module).update(names, __file__="gone.py")
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+        exec(CELL.replace("STEP", step), vars(module))
+        run_emulation(
+            load_job(job, {"plugins": [{"Filter.faults": module.Fill}], "federation": {"rounds": rounds}}), run
+        )
+        return model_in(run)["0.bias"]
+
+    with pytest.raises(EdgeError, match="cannot be sent to the workers"):
+        emulate("lock", 1, lock=threading.Lock())
+    first = emulate("0.5", 1)
+    np.testing.assert_allclose(emulate("0.5", 3), first + 1, atol=1e-6)
+    with pytest.raises(EdgeError, match="plugin that provides"):
+        emulate("0.25", 4)
+
+
+def test_a_worker_holds_a_few_sums_however_many_devices_it_plays(tmp_path):
+    plan = prepare(load_job(write_job(tmp_path), {}, ["model.args.width=512"]), Observer())
+    devices, weights = Devices(plan.fleet), plan.model.bundle.starting_weights
+    turns = [Turn(0, str(index), Task(ticket="t", version=0, lr=0.1), None) for index in range(500)]
+    devices(weights, (turns[:1], 1))
+    tracemalloc.start()
+    try:
+        total, answers = devices(weights, (turns, Branch.root(500).share_size))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert total.weight == 500 * 5
+    assert peak < sum(answer.bytes_up for answer in answers) / 5
