@@ -101,7 +101,7 @@ def disagreement(name: str, given: Array, expected: Array, tolerance: float) -> 
     error = root_mean_square(given.astype(np.float64) - expected)
     if error <= tolerance:  # Which NaN is not.
         return None
-    return f"the {name} is off PyTorch's by {error:.2g}, where rounding explains {tolerance:.2g}"
+    return f"it is off by {error:.2g} in the {name}, where rounding explains {tolerance:.2g}"
 
 
 def first_fault(faults: Iterable[str | None]) -> str | None:

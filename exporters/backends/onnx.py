@@ -99,6 +99,9 @@ class _Writer:
                 return attrs["name"]
             case "constant":
                 return self.constant(attrs["data"], value.dtype)
+            case "quantized":
+                levels = self.node("Cast", self.constant(attrs["levels"], "int8"), to=TensorProto.FLOAT)
+                return self.node("Mul", levels, self.constant(attrs["scale"], "float32"))
             case "count":
                 return self._scalar(attrs["size"])
             case "arange":

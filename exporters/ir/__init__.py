@@ -39,7 +39,7 @@ from exporters.ir.movement import (
     unsqueeze,
     with_rank,
 )
-from exporters.ir.value import Operand, Shape, Value, constant, known, placeholder, unavailable, uniform
+from exporters.ir.value import Operand, Shape, Value, constant, known, placeholder, quantized, unavailable, uniform
 
 __all__ = [
     "BATCH",
@@ -70,6 +70,7 @@ __all__ = [
     "permute",
     "placeholder",
     "promote",
+    "quantized",
     "reduce",
     "reshape",
     "resized",

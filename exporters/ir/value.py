@@ -94,6 +94,11 @@ def constant(data: Any, dtype: DType | None = None) -> Value:
         return Value("constant", (), array.shape, dtype, {"data": np.array(array, dtype, order="C")})
 
 
+def quantized(levels: Array, scale: Array) -> Value:
+    """A constant that is stored in a quarter of the room: int8 `levels`, times a `scale` that broadcasts to them."""
+    return Value("quantized", (), levels.shape, "float32", {"levels": levels, "scale": scale})
+
+
 def known(value: Value) -> Array | None:
     """The contents of `value`, if they are the same on every run."""
     source = value.args[0] if value.op == "expand" else value
