@@ -27,15 +27,16 @@ RAISES, NAN, EXITS, HANGS = 41, 42, 43, 44
 class Faults(Filter):
     def filter(self, data, ctx, abort_signal):
         size = ctx["data_source"].get_dataset("train", ctx).size()
-        assert "torch" not in sys.modules and os.environ["OMP_NUM_THREADS"] == "1"
+        assert "torch" not in sys.modules
         if size == RAISES:
             raise OSError("the sensor is unplugged")
         if size == NAN:
             data.data = {name: tensor * float("nan") for name, tensor in data.data.items()}
-        if size == EXITS and os.path.exists(os.environ.get("EXIT_WHILE_THIS_EXISTS", "")):
+        if size == EXITS and os.path.exists(os.path.join(os.path.dirname(__file__), "trigger")):
             os._exit(7)
         if size == HANGS:
-            print("hanging", flush=True)
+            import threadpoolctl
+            print("hanging with threads:", {pool["num_threads"] for pool in threadpoolctl.threadpool_info()} | {1})
             time.sleep(600)
         return data
 

@@ -87,7 +87,7 @@ def test_a_run_that_is_interrupted_and_killed_ends_as_an_unbroken_one(tmp_path):
 @pytest.mark.parametrize(("name", "last_words"), [("SIGKILL", ""), ("SIGINT", "interrupted\n")])
 def test_a_busy_worker_does_not_outlive_the_run(tmp_path, name, last_words):
     with launched(write_job(tmp_path, [5, HANGS], train=train_config(faults=True)), tmp_path / "run") as process:
-        read_until(process, "hanging")
+        assert read_until(process, "hanging").endswith("threads: {1}\n")
         process.send_signal(signal.Signals[name])
         assert process.communicate(timeout=60)[0] == last_words
 
@@ -109,9 +109,8 @@ def test_a_run_works_off_the_main_thread(tmp_path):
     assert [summary.stopped for summary in summaries] == ["finished"]
 
 
-def test_a_worker_that_dies_leaves_a_clear_error_and_a_run_that_resumes(tmp_path, monkeypatch):
+def test_a_worker_that_dies_leaves_a_clear_error_and_a_run_that_resumes(tmp_path):
     trigger = tmp_path / "trigger"
-    monkeypatch.setenv("EXIT_WHILE_THIS_EXISTS", str(trigger))
     job = write_job(tmp_path, [5, 6, EXITS], train=train_config(faults=True), emulator={"workers": 2})
     with pytest.raises(EdgeError, match=r"a worker process exited with status 7.*run again to resume"):
         emulate(job, tmp_path / "run", observer=After(1, trigger.touch))
