@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from device_runtime.bundle.archive import Bundle
 from device_runtime.bundle.manifest import Feature
@@ -24,9 +25,10 @@ def bundle_for(job: Job, data: JobData | None, engines: Sequence[str], key: Path
     signer = signing_key(key)
     features, label = (data.features, data.label) if data else _declared(job)
     classes = data.classes if data else job.classes
+    weights = job.model.weights
 
     def compile_into(path: Path) -> None:
-        from host.packager import Blueprint, ObservedLabel, package
+        from host.packager import Blueprint, ObservedLabel, StartingWeights, package
 
         blueprint = Blueprint(
             model=build_model(job),
@@ -37,6 +39,8 @@ def bundle_for(job: Job, data: JobData | None, engines: Sequence[str], key: Path
             classes=classes,
             components=load_plugins(job.plugins),
             output=job.model.output,
+            weights=weights and StartingWeights(weights.path, weights.into, weights.skip),
+            frozen=job.model.frozen,
             seed=job.seed,
         )
         package(blueprint, path, engines, signer)
@@ -44,9 +48,10 @@ def bundle_for(job: Job, data: JobData | None, engines: Sequence[str], key: Path
     settings = [job.name, job.seed, job.model, job.plugins, job.train_config, features, label, classes, list(engines)]
     with _naming_files(job):
         _review_config(job)
-        if not isinstance(job.model.build, str) or not all(isinstance(plugin, str) for plugin in job.plugins):
+        files: list[Any] = [weights.path] if weights else []
+        if not all(isinstance(source, str | Path) for source in (job.model.build, *job.plugins, *files)):
             return cache.store(compile_into)  # A live object can change without leaving a trace.
-        return cache.find_or_store([*settings, signer.public_key().public_bytes_raw().hex()], compile_into)
+        return cache.find_or_store([*settings, signer.public_key().public_bytes_raw().hex()], compile_into, files)
 
 
 def _declared(job: Job) -> tuple[dict[str, Feature], tuple[str, tuple[int, ...], bool] | None]:

@@ -11,7 +11,7 @@ import secrets
 import site
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -43,11 +43,11 @@ def store(compile_into: Callable[[Path], None]) -> Bundle:
     return Bundle(path)
 
 
-def find_or_store(settings: Any, compile_into: Callable[[Path], None]) -> Bundle:
-    """`settings` is all that decides the bundle but for the contents of files."""
+def find_or_store(settings: Any, compile_into: Callable[[Path], None], inputs: Sequence[Path] = ()) -> Bundle:
+    """`settings` is all that decides the bundle but for the contents of files. `inputs` count wherever they lie."""
     try:
         # Installing or removing any package changes the time of its folder.
-        key = to_json([settings, str(Path.cwd()), sys.version, [_stamp(folder) for folder in _PACKAGES]])
+        key = to_json([settings, str(Path.cwd()), sys.version, [_stamp(path) for path in (*_PACKAGES, *inputs)]])
     except PydanticSerializationError:
         return store(compile_into)
     entry = cache_folder() / f"{hashlib.sha256(key).hexdigest()[:24]}.json"
@@ -76,7 +76,7 @@ def _of_the_user(paths: list[Any]) -> set[str]:
     return {file for file in files if not file.startswith(ignored) and "__pycache__" not in file}
 
 
-def _stamp(file: str) -> str:
+def _stamp(file: str | Path) -> str:
     path = Path(file)
     try:
         status = path.stat()

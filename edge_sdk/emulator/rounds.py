@@ -28,6 +28,7 @@ _FAILURES_TOLERATED_PER_PLACE = 10
 class Round:
     tally: Tally
     total: PartialSum
+    lr: float
     is_complete: bool = False
     """Whether it had enough updates to make a version."""
     gave_up: bool = False
@@ -51,7 +52,7 @@ class Rounds:
     def play(self, weights: Tensors) -> Round:
         """Fill the coordinator's current round, replacing devices that fail or decline while others remain."""
         coordinator = self._coordinator
-        played = Round(coordinator.tally, self._setup.aggregator.init())
+        played = Round(coordinator.tally, self._setup.aggregator.init(), coordinator.lr)
         waiting = arrivals(len(self._setup.population), self._setup.seed, coordinator.version)
         patience = max(_FAILURES_TOLERATED, _FAILURES_TOLERATED_PER_PLACE * coordinator.federation.cohort)
         now = 0.0  # Nothing that the coordinator times outlives a round, so each has a clock of its own.

@@ -77,6 +77,7 @@ def _record(checkpoint: Checkpoint, played: Round, seconds: float, metrics: dict
         failed=tally.failed,
         declined=tally.declined,
         examples=tally.examples,
+        lr=played.lr,
         stats=tally.stats,
         metrics=metrics,
         bytes_up=played.bytes_up,

@@ -13,8 +13,9 @@ def anchored(keys: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         keys["train"] = _file(keys["train"], folder)
     if isinstance(data := keys.get("data"), Mapping):
         keys["data"] = {**data, **{key: _file(data[key], folder) for key in ("path", "test_path") if key in data}}
-    if isinstance(model := keys.get("model"), Mapping) and "build" in model:
-        keys["model"] = {**model, "build": _callable(model["build"], folder)}
+    if isinstance(model := keys.get("model"), Mapping):
+        anchors = {"build": _callable, "weights": _weights}
+        keys["model"] = {**model, **{key: anchors[key](model[key], folder) for key in anchors if key in model}}
     elif "model" in keys:
         keys["model"] = _callable(model, folder)
     if (plugins := keys.get("plugins")) is not None:
@@ -29,6 +30,12 @@ def _file(value: Any, folder: Path) -> Any:
         return value
     # Backslashes come from a job that was written on Windows. Path.expanduser would raise for a file named `~x`.
     return folder / os.path.expanduser(os.fspath(value).replace("\\", "/"))  # noqa: PTH111
+
+
+def _weights(value: Any, folder: Path) -> Any:
+    """A file becomes a map, so that an override can add keys beside it."""
+    value = {"path": value} if isinstance(value, str | os.PathLike) else value
+    return {**value, "path": _file(value["path"], folder)} if isinstance(value, Mapping) and "path" in value else value
 
 
 def _code(value: Any, folder: Path) -> Any:

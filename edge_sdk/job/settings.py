@@ -61,6 +61,19 @@ def _plugin(value: Any) -> Any:
 Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Names = Annotated[tuple[Text, ...], BeforeValidator(_listed), AfterValidator(_distinct)]
 Source = Annotated[Path | Mapping[str, Any], PlainValidator(_data_source)]
+Globs = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
+
+
+class WeightsSettings(Schema):
+    path: Source
+    into: Text = ""
+    skip: Globs = ()
+
+
+def _weights(value: Any) -> Any:
+    """A file, or a live `state_dict`, may stand for the whole map."""
+    is_map = isinstance(value, Mapping) and not any(hasattr(item, "shape") for item in value.values())
+    return value if is_map or isinstance(value, WeightsSettings) else {"path": _data_source(value)}
 
 
 class ModelSettings(Schema):
@@ -69,6 +82,8 @@ class ModelSettings(Schema):
     args: dict[str, Any] = Field(default_factory=dict)
     output: str | int | None = None
     """Which output to train on, where the model returns several."""
+    weights: Annotated[WeightsSettings, BeforeValidator(_weights)] | None = None
+    frozen: Globs = ()
 
     @field_validator("build")
     @classmethod

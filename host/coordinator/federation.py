@@ -6,6 +6,7 @@ from pydantic import model_validator
 
 from device_runtime.errors import EdgeError
 from device_runtime.schema import Amount, Count, Schema
+from host.coordinator.schedule import Schedule
 
 DEFAULT_COHORT = 10
 
@@ -29,6 +30,8 @@ class Federation(Schema):
     round_timeout: Amount = 600.0
     """Seconds that an assignment lasts, and that a round waits before it settles for `min_updates`."""
     min_updates: Count = 1
+    lr_schedule: Schedule = Schedule()
+    """Of the devices' learning rate, starting from the trainer's."""
     aggregator: AggregatorSettings = AggregatorSettings()
     server_optimizer: ServerOptimizerSettings = ServerOptimizerSettings()
 

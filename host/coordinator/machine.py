@@ -57,11 +57,12 @@ class Coordinator:
         self.federation = federation
         self.version = version
         self.retired = set(retired)
-        self._lr = lr
+        self._base_lr = lr
         self._tickets = Tickets(secret)
         self._begin_round()
 
     def _begin_round(self) -> None:
+        self.lr = self.federation.lr_schedule.rate(self._base_lr, self.version)
         self.tally = Tally()
         self.deadline: float | None = None  # The first assignment sets it, so waiting for devices costs nothing.
         self._serial = 0
@@ -90,7 +91,7 @@ class Coordinator:
         if not self.vacancies or now < self._rests_until.get(device, now):
             return NoTask.WAIT
         self._serial += 1
-        task = Task(ticket=self._tickets.issue(device, self.version, self._serial), version=self.version, lr=self._lr)
+        task = Task(ticket=self._tickets.issue(device, self.version, self._serial), version=self.version, lr=self.lr)
         self._open[device] = assignment = _Assignment(task, now + self.federation.round_timeout)
         if self.deadline is None:
             self.deadline = assignment.expires

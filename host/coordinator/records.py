@@ -20,6 +20,8 @@ class RoundRecord(Schema):
     """Devices whose privacy budget was spent."""
     examples: NonNegativeInt | None = None
     """None under differential privacy, where devices withhold their counts."""
+    lr: NonNegativeFloat | None = None
+    """The learning rate that went out with its tasks."""
     stats: dict[str, float] = Field(default_factory=dict)
     """The mean of each statistic over the devices that sent it, such as `loss` and `seconds`."""
     metrics: dict[str, float] | None = None

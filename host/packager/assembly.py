@@ -18,8 +18,10 @@ from exporters.errors import CompileError
 from exporters.models.recipe import Network, Recipe
 from host.packager import probe
 from host.packager.blueprint import Blueprint, ObservedLabel
+from host.packager.freezing import freeze
 from host.packager.labels import label_for
 from host.packager.objective import build_loss, build_optimizer
+from host.packager.weights import load_weights
 
 
 class Assembly(NamedTuple):
@@ -34,8 +36,12 @@ def assemble(blueprint: Blueprint, trainer: DLTrainer) -> Assembly:
     features, seen = _after_transforms(blueprint, trainer)
     network = Network(_own_copy(blueprint.model), features, blueprint.output)
     label = label_for(loss, probe.output_shape(network), seen, features, len(blueprint.classes or ()))
+    if blueprint.weights:  # Only now have lazy layers their shapes.
+        load_weights(network, blueprint.weights)
+    if blueprint.frozen:
+        freeze(network, blueprint.frozen)
     network = replace(network, constants=probe.steady_buffers(network))
-    recipe = Recipe(network, label, loss, make_optimizer)
+    recipe = Recipe(network, label, loss, make_optimizer, trainer.max_grad_norm)
     probe.check_output_range(recipe)
     min_batch = probe.shortest_batch(recipe)
     if min_batch > trainer.batch_size:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -17,6 +18,14 @@ class ObservedLabel(NamedTuple):
     is_integer: bool
 
 
+class StartingWeights(NamedTuple):
+    source: Path | Mapping[str, Any]
+    into: str = ""
+    """The layer that the source's names start from. The rest of the model stays as it was built."""
+    skip: tuple[str, ...] = ()
+    """Globs of the names that are neither needed nor loaded."""
+
+
 @dataclass(frozen=True)
 class Blueprint:
     model: nn.Module
@@ -29,5 +38,8 @@ class Blueprint:
     classes: tuple[str, ...] | None = None
     components: Mapping[str, type] = field(default_factory=dict)
     output: str | int | None = None
+    weights: StartingWeights | None = None
+    frozen: tuple[str, ...] = ()
+    """Globs of `state_dict` names."""
     seed: int = 0
     """For lazy layers, which draw their weights when they first run."""

@@ -39,16 +39,23 @@ def output_shape(network: Network) -> tuple[int, ...]:
 
 def steady_buffers(network: Network) -> frozenset[str]:
     """The small buffers that training does not write to, such as masks."""
-    own = {name: tensor for name, tensor in network.tensors().items() if not isinstance(tensor, nn.Parameter)}
+    small = frozenset(name for name, buffer in _buffers(network).items() if buffer.numel() <= _MAX_CONSTANT)
+    return small - written_buffers(network)
+
+
+def written_buffers(network: Network) -> set[str]:
+    own = _buffers(network)
     copies = {name: tensor.clone() for name, tensor in own.items()}
     after = dict(copies)
     with _running(network, "It runs in evaluation mode, but not in training mode", training=True):
         network.predict(after, _inputs(network))
-    return frozenset(
-        name
-        for name, copy in copies.items()
-        if copy.numel() <= _MAX_CONSTANT and after[name] is copy and not copy._version and copy.equal(own[name])
-    )
+    return {
+        name for name, copy in copies.items() if after[name] is not copy or copy._version or not copy.equal(own[name])
+    }
+
+
+def _buffers(network: Network) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in network.tensors().items() if not isinstance(tensor, nn.Parameter)}
 
 
 def check_output_range(recipe: Recipe) -> None:
@@ -92,7 +99,7 @@ def _try_loss(recipe: Recipe, rows: int) -> None:
         f"The label is {spec.dtype} {list(spec.shape)} for each example; check the loss's args and the model's output"
     )
     with _running(network, advice, training=True, loss=recipe.loss):
-        buffers = {name: own.clone() for name, own in network.tensors().items() if not isinstance(own, nn.Parameter)}
+        buffers = {name: own.clone() for name, own in _buffers(network).items()}
         recipe.score(buffers, _inputs(network, rows), label)
 
 

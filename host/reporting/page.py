@@ -77,6 +77,10 @@ def _charts(history: Sequence[RoundRecord], rounds: int) -> Iterator[Chart | Non
     training_loss = {"devices": curve(lambda record: record.stats.get("loss"))}
     yield chart("Training loss", "The mean of what devices reported", training_loss, rounds, figures.number)
 
+    if len({record.lr for record in history} - {None}) > 1:
+        rates = {"devices": curve(lambda record: record.lr)}
+        yield chart("Learning rate", "As sent with each round's tasks", rates, rounds, figures.number)
+
     outcomes = {"used": curve(lambda record: record.updates), "failed": curve(lambda record: record.failed)}
     if any(record.declined for record in history):
         outcomes["declined"] = curve(lambda record: record.declined)

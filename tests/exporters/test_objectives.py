@@ -120,3 +120,9 @@ def test_adam_keeps_its_epsilon_and_adamw_is_not_sgd(engine, name, gradient, mov
     training = CompiledModel(bundle, engine).train(bundle.starting_weights, 0.1, np.random.default_rng())
     training.step(batch)
     assert training.weights()["w"] == pytest.approx(moved, abs=1e-5)
+
+
+@pytest.mark.parametrize("limit", [0.05, 100])
+def test_gradients_are_clipped_together_before_the_optimizer_sees_them(limit):
+    optimizer = ("SGD", {"momentum": 0.9, "weight_decay": 0.1})
+    assert_trains_as_pytorch(dense(), normal(5), optimizer=optimizer, trainer={"max_grad_norm": limit}, lr=0.5)

@@ -78,11 +78,12 @@ def assert_trains_as_pytorch(
     lr=0.05,
     engines=ENGINES,
     trainer=None,
+    reference=None,
     **blueprint,
 ):
     """Several steps on each engine give PyTorch's losses, weights and predictions to 1e-4. Returns the bundle."""
     torch.manual_seed(0)
-    reference = copy.deepcopy(model)
+    reference = copy.deepcopy(reference or model)
     label = label or normal(*reference.eval()(*(make(2) for make in inputs)).shape[1:])
     batches = [([make(count) for make in inputs], label(count)) for count in rows]
     xs, y = batches[0]
