@@ -44,6 +44,26 @@ class RunResult:
     """The last model, for `load_state_dict`."""
 
 
+@dataclass(frozen=True)
+class ExportResult:
+    """What was written, and what an app must know to use it."""
+
+    path: Path
+    format: str
+    bytes: int
+    classes: tuple[str, ...] | None
+    pre_transforms: str | None
+    """In words, what the trainer did to each batch before the model saw it. The file does not do this."""
+    inputs: dict[str, dict[str, Any]] | None = None
+    """The `shape` and `dtype` of each, in the program's order. None for a file of weights, as `outputs` is."""
+    outputs: dict[str, dict[str, Any]] | None = None
+    max_batch: int | None = None
+    """None where any batch will do."""
+    checked_batches: tuple[int, ...] = ()
+    drift: dict[str, float | None] | None = None
+    """Under int8: the relative `error` from the float model, and the `agreement` of their classes."""
+
+
 def package(
     job: AnyPath | Job | None = None,
     out: AnyPath = "model.edge",
@@ -97,6 +117,20 @@ def emulate(
     history = [json.loads(line) for line in (folder / HISTORY).read_bytes().splitlines()]
     weights = safetensors.torch.load((folder / MODEL).read_bytes())
     return RunResult(**summary.model_dump(), folder=folder, history=history, weights=weights)
+
+
+def export(
+    run: AnyPath, out: AnyPath, *, format: str, int8: bool = False, max_batch: int | None = None
+) -> ExportResult:
+    """Write the model that the folder `run` trained to `out`, as `onnx`, `executorch`, `pytorch` or `numpy`.
+
+    `int8` stores a program's weights in a quarter of the room, and `max_batch` bounds an ExecuTorch one's batch.
+    Nothing is written unless it passes its check. A mistake raises `EdgeError`.
+    """
+    require_host()
+    from edge_sdk.exporting import export_run
+
+    return export_run(Path(run), Path(out), format, int8=int8, max_batch=max_batch)
 
 
 def load(job: AnyPath | Job | None, keys: Mapping[str, Any], overrides: Sequence[str] | None = None) -> Job:

@@ -28,6 +28,8 @@ TRAIN_CONFIG = "train_config.json"
 WEIGHTS = "weights.safetensors"
 FROZEN = "frozen.safetensors"
 SELF_TEST = "self_test.json"
+PREDICTION = "predict.json"
+PREDICTION_CONSTANTS = "predict.safetensors"
 
 MAX_UNPACKED_BYTES = 4 << 30
 MAX_MANIFEST_BYTES = 16 << 20
@@ -82,6 +84,9 @@ class Bundle:
     def sizes(self) -> dict[str, int]:
         """The bytes that each file takes in the bundle."""
         return {name: member.compress_size for name, member in self._members.items()}
+
+    def unpacked_size(self, name: str) -> int:
+        return self._members[name].file_size
 
     def read(self, name: str) -> bytes | memoryview:
         if name not in self._members:

@@ -109,6 +109,8 @@ class Manifest(Schema):
     """The trainer's learning rate. The host sends the one to use with each task."""
     component_types: tuple[str, ...]
     """The types that a device must have to resolve the train config."""
+    operators: dict[str, dict[str, tuple[str, ...]]] = {}
+    """For each engine, by group, what its runtime must be built with."""
     signer: str = ""
     """The Ed25519 public key, in hex."""
     files: dict[str, str] = {}

@@ -57,14 +57,17 @@ class Trainable(Protocol):
     def evaluate(self, weights: Tensors, batch: Batch) -> Outcome: ...
 
 
+def read_self_test(bundle: Bundle) -> SelfTest:
+    try:
+        return SelfTest.model_validate_json(bytes(bundle.read(SELF_TEST)))
+    except ValidationError as error:
+        raise BundleError(f"{bundle.path} needs a newer release: in {SELF_TEST}, {explain(error)}") from error
+
+
 def run_self_test(model: CompiledModel, source: Bundle | None = None) -> None:
     """Raise unless `model` gives the answers in `source`, which by default is its own bundle."""
     source = source or model.bundle
-    try:
-        test = SelfTest.model_validate_json(bytes(source.read(SELF_TEST)))
-    except ValidationError as error:
-        raise BundleError(f"{source.path} needs a newer release: in {SELF_TEST}, {explain(error)}") from error
-    for case in test.cases:
+    for case in read_self_test(source).cases:
         answers = (answer(model, source.manifest, source.starting_weights, trial) for trial in case)
         if fault := first_fault(_fault(given, trial) for given, trial in zip(answers, case, strict=True)):
             raise BundleError(f"{source.path} fails its self-test on {model.engine}: {fault}; try another engine")

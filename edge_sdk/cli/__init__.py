@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from edge_sdk.cli import demo, emulate, init, inspect, package
+from edge_sdk.cli import demo, emulate, export, init, inspect, package
 from edge_sdk.cli.session import divert_stdout
 
 # Plain help and usage errors: Rich's boxes would wrap messages, and read the user's arguments as markup.
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (demo.demo, init.init, package.package, inspect.inspect, emulate.emulate):
+for command in (demo.demo, init.init, package.package, inspect.inspect, emulate.emulate, export.export):
     app.command()(command)
 
 

@@ -1,12 +1,14 @@
-"""What `inspect` and `package` say of a bundle. Gathering it needs no host extra, and runs no program."""
+"""What `inspect` and `package` say of a bundle. Gathering it needs no host extra."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from device_runtime.bundle.archive import Bundle
 from device_runtime.bundle.manifest import Manifest
 from device_runtime.errors import BundleError, ConfigError
+from edge_sdk.cli.shipping_cost import ShippingCost
+from edge_sdk.terminal import inert_line
 from host.reporting import figures
 from host.reporting.facts import bytes_per_round, describe_model, weights_by_kind
 from host.reporting.pipeline import PipelineFacts, describe_pipeline
@@ -20,6 +22,7 @@ class BundleFacts:
     manifest: Manifest
     pipeline: PipelineFacts
     files: dict[str, int]
+    costs: tuple[ShippingCost, ...]
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -28,7 +31,12 @@ class BundleFacts:
             pipeline = describe_pipeline(bundle.train_config)
         except ConfigError as error:
             raise BundleError(f"{path} has a train config that this release cannot read: {error}") from error
-        return cls(path, path.stat().st_size, bundle.signer, bundle.manifest, pipeline, bundle.sizes())
+        costs = tuple(ShippingCost.read(bundle, engine) for engine in bundle.manifest.engines)
+        return cls(path, path.stat().st_size, bundle.signer, bundle.manifest, pipeline, bundle.sizes(), costs)
+
+    def with_measurements(self) -> Self:
+        """This runs the bundle's programs. Nothing else here does."""
+        return replace(self, costs=tuple(cost.with_measurement(self.path) for cost in self.costs))
 
     def as_json(self) -> dict[str, Any]:
         manifest, pipeline = self.manifest, self.pipeline
@@ -48,6 +56,7 @@ class BundleFacts:
             "pipeline": [step._asdict() for step in pipeline.steps],
             "privacy": asdict(pipeline.terms) | {"uncovered": pipeline.uncovered} if pipeline.terms else None,
             "files": self.files,
+            "shipping": {cost.engine: cost.as_json() for cost in self.costs},
         }
 
     def as_sheet(self) -> dict[str, list[str]]:
@@ -61,4 +70,5 @@ class BundleFacts:
             "Pipeline": [f"{index}. {stage}: {text}" for index, (stage, text) in enumerate(self.pipeline.steps, 1)],
             "Privacy": self.pipeline.privacy_lines,
             "Files": [f"{name:{width}}  {figures.size(size):>8}" for name, size in self.files.items()],
+            **{f"On {inert_line(cost.engine):.20}": list(cost.lines()) for cost in self.costs},
         }

@@ -9,11 +9,15 @@ from edge_sdk.cli.session import answer, working
 
 def inspect(
     bundle: Annotated[Path, typer.Argument(metavar="F.edge", help="A bundle that `package` wrote.")],
+    no_measure: Annotated[
+        bool, typer.Option("--no-measure", help="Leave out step time and peak memory, and run no program.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Verify a bundle, and show what it holds and what it sends."""
+    """Verify a bundle, and show what it holds and what shipping it costs."""
     with working():
         from edge_sdk.cli.bundle_facts import BundleFacts
 
         facts = BundleFacts.read(bundle)
+        facts = facts if no_measure else facts.with_measurements()
     answer(facts.as_json(), facts.as_sheet(), as_json=as_json)

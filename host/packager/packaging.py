@@ -21,6 +21,8 @@ from device_runtime.errors import EdgeError
 from device_runtime.tensors import Tensors
 from exporters.check import Check
 from exporters.errors import CompileError
+from exporters.formats import prediction
+from exporters.formats.operators import list_operators
 from exporters.models.eager import EagerModel
 from exporters.models.recipe import Network
 from exporters.tracing.step import Trace, trace_evaluation, trace_training
@@ -68,7 +70,13 @@ def _compile(blueprint: Blueprint, engines: Sequence[str]) -> tuple[Manifest, di
     )
     for file, is_downloaded in (archive.WEIGHTS, True), (archive.FROZEN, False):
         files[file] = tensors.encode(_arrays(recipe.network, manifest, is_downloaded))
-    return manifest, files, EagerModel(recipe)
+    operators = {
+        engine: list_operators(
+            engine, (files[program.files[engine]] for program in (manifest.train, manifest.evaluate))
+        )
+        for engine in engines
+    }
+    return manifest.replace(operators=operators), files | prediction.store(evaluation), EagerModel(recipe)
 
 
 def _resolve(blueprint: Blueprint) -> TrainConfig:

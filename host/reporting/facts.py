@@ -53,7 +53,7 @@ def describe_model(manifest: Manifest) -> dict[str, list[str]]:
     described = {
         "Inputs": [_describe_feature(name, feature) for name, feature in manifest.features.items()],
         "Label": [_describe_label(manifest.label)],
-        "Classes": [_listing(manifest.classes)] if manifest.classes else [],
+        "Classes": [listing(manifest.classes)] if manifest.classes else [],
         "Weights": [f"{kind}: {tally}" for kind, tally in weights_by_kind(manifest).items()],
         "Each round": [f"{figures.size(traffic['down'])} down and {figures.size(traffic['up'])} up, for each device"],
     }
@@ -61,7 +61,7 @@ def describe_model(manifest: Manifest) -> dict[str, list[str]]:
 
 
 def _describe_feature(name: str, feature: Feature) -> str:
-    columns = f", from the columns {_listing(feature.columns)}" if feature.columns else ""
+    columns = f", from the columns {listing(feature.columns)}" if feature.columns else ""
     return f"{name}: {feature.dtype} {list(feature.shape)}{columns}"
 
 
@@ -70,6 +70,6 @@ def _describe_label(label: Label) -> str:
     return f"{label.name}: {label.dtype} {list(label.shape)}, {_LABEL_KINDS[label.kind]}{limit}"
 
 
-def _listing(names: Sequence[str]) -> str:
+def listing(names: Sequence[str]) -> str:
     rest = len(names) - MAX_LISTED
     return ", ".join(names[:MAX_LISTED]) + (f" and {rest:,} more" if rest > 0 else "")

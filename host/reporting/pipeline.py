@@ -13,6 +13,7 @@ from device_runtime.privacy import Terms, terms_of
 from host.reporting import figures
 
 _MAX_ARGUMENT_LENGTH = 60
+_PRE = "Before each step"
 
 
 class Step(NamedTuple):
@@ -25,6 +26,10 @@ class PipelineFacts(NamedTuple):
     terms: Terms | None
     uncovered: list[str]
     """The statistics that are sent raw, beside the private update."""
+
+    @property
+    def pre_transforms(self) -> str:
+        return next((step.text for step in self.steps if step.stage == _PRE), "")
 
     @property
     def privacy_lines(self) -> list[str]:
@@ -67,7 +72,7 @@ def _steps(config: TrainConfig, declared: Mapping[int, Declaration]) -> Iterator
     yield Step("Receive", "the current weights")
     yield Step("Filter them", chain(config.in_filters))
     yield Step("Run", "" if executor is trainer else chain([executor]))
-    yield Step("Before each step", chain(trainer.pre))
+    yield Step(_PRE, chain(trainer.pre))
     yield Step("Train", _training(trainer, is_executor=executor is trainer))
     yield Step("After each step", chain(trainer.post))
     yield Step("Tell handlers", chain(config.event_handlers, ", "))

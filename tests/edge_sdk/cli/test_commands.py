@@ -99,7 +99,7 @@ def test_package_needs_no_data_and_signs_with_the_given_key(cli, starter):
         "package", "job.yaml", "-o", "to/a.edge", "--key", "key.pem", "--engines", "ONNX", *declared, "--json"
     ).json
     assert facts["signer"] == hashlib.sha256(key.public_key().public_bytes_raw()).hexdigest()
-    assert facts == cli("inspect", "to/a.edge", "--json").json
+    assert facts == cli("inspect", "to/a.edge", "--no-measure", "--json").json
 
 
 def test_privacy_is_shown_with_what_it_leaves_uncovered(cli, starter):

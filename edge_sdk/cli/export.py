@@ -1,0 +1,54 @@
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from edge_sdk import api
+from edge_sdk.cli.options import AsJson
+from edge_sdk.cli.session import answer, working
+
+
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")],
+    kind: Annotated[str, typer.Option("--format", metavar="NAME", help="onnx, executorch, pytorch or numpy.")],
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="Where to write the model.")],
+    int8: Annotated[
+        bool, typer.Option("--int8", help="Store weights in a quarter of the room. For onnx and executorch.")
+    ] = False,
+    max_batch: Annotated[
+        int | None,
+        typer.Option(metavar="ROWS", help="The largest batch that executorch plans memory for. Default: up to 1024."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a run's trained model for inference, checked against PyTorch."""
+    with working():
+        result = api.export(run, out, format=kind, int8=int8, max_batch=max_batch)
+    answer(asdict(result) | {"path": str(result.path)}, dict(_sheet(result)), as_json=as_json)
+
+
+def _sheet(result: api.ExportResult) -> Iterator[tuple[str, str | list[str]]]:
+    from host.reporting import figures
+    from host.reporting.facts import listing
+
+    yield "Model", f"{result.path} ({result.format}, {figures.size(result.bytes)})"
+    if result.inputs and result.outputs:
+        yield "Inputs", _tensors(result.inputs)
+        yield "Output", _tensors(result.outputs)
+        yield "Batch", f"1 to {result.max_batch:,} rows" if result.max_batch else "any number of rows"
+    if result.classes:
+        yield "Classes", listing(result.classes)
+    if sizes := ", ".join(map(str, result.checked_batches)):
+        yield "Checked", f"against PyTorch{' on the rounded weights' if result.drift else ''}, in batches of {sizes}"
+    else:
+        yield "Checked", "every tensor reads back as it was trained"
+    if result.drift:
+        error, agreement = result.drift["error"], result.drift["agreement"]
+        same = "" if agreement is None else f", with the same class for {figures.percent(agreement)}"
+        yield "int8", f"predictions are {error:.2%} from the float model's{same}, on synthetic inputs"
+
+
+def _tensors(specs: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    return [f"{name}: {spec['dtype']} [{', '.join(map(str, spec['shape']))}]" for name, spec in specs.items()]

@@ -1,0 +1,94 @@
+"""What one training step costs on this machine. Each engine gets a fresh process, so that its memory is its own."""
+
+import importlib
+import json
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from device_runtime.bundle.archive import Bundle
+from device_runtime.bundle.self_test import read_self_test, run_self_test
+from device_runtime.bundle.synthetic import Stream, synthetic_batch
+from device_runtime.engines import ENGINES
+from device_runtime.engines.model import CompiledModel, Training
+from device_runtime.errors import EdgeError
+from device_runtime.pipeline.interfaces import Batch
+
+MAX_SECONDS = 60
+MAX_ROWS = 256
+
+_TIMING_SECONDS = 0.25
+_WARM_UP_STEPS = 2  # The second is the first to hold both old weights and new ones.
+
+
+class Measurement(NamedTuple):
+    batch_size: int
+    step_seconds: float
+    """The median."""
+    peak_memory_bytes: int | None
+    """Of the whole process, resident. None where the system does not tell."""
+    idle_memory_bytes: int | None
+    """The part of that which Python and the runtime's bindings took before the bundle was opened."""
+
+
+def measure(bundle: Path, engine: str) -> Measurement | str:
+    """The measurement, or why there is none."""
+    if engine not in ENGINES:
+        return "this release does not have that engine"
+    # Without -P, a numpy.py in the working folder would be imported.
+    command = [sys.executable, "-P", "-m", __name__, str(bundle), engine]
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=MAX_SECONDS)
+    except subprocess.TimeoutExpired:
+        return f"its self-test and steps take over {MAX_SECONDS} s on this machine"
+    if done.returncode:
+        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        return f"its process ended with status {done.returncode}" + (f": {last_words:.300}" if last_words else "")
+    answer = json.loads(done.stdout.splitlines()[-1])  # A runtime may have printed before it.
+    return answer if isinstance(answer, str) else Measurement(*answer)
+
+
+def _measure_here(path: Path, engine: str) -> Measurement:
+    importlib.import_module(f"device_runtime.engines.{engine}")
+    idle, bundle = _peak_memory(), Bundle(path)
+    model, rows = CompiledModel(bundle, engine), min(bundle.manifest.train.max_batch, MAX_ROWS)
+    seed = read_self_test(bundle).cases[0][0].seed
+    batch = synthetic_batch(bundle.manifest, Stream(seed), rows)
+    # The same work as at any learning rate, with no risk that one batch, seen over and over, ends in NaN.
+    training = model.train(bundle.starting_weights, 0.0, np.random.default_rng(0))
+    for _ in range(_WARM_UP_STEPS):
+        training.step(batch)
+    peak = _peak_memory()  # Before the self-test, whose float64 copies of the weights are no part of training.
+    run_self_test(model)
+    return Measurement(rows, _step_seconds(training, batch), peak, idle)
+
+
+def _step_seconds(training: Training, batch: Batch) -> float:
+    times = [time.perf_counter()]
+    while times[-1] - times[0] < _TIMING_SECONDS:
+        training.step(batch)
+        times.append(time.perf_counter())
+    return float(np.median(np.diff(times)))
+
+
+def _peak_memory() -> int | None:
+    if sys.platform == "linux":  # Whose `getrusage` starts from the peak of the parent process.
+        found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+        return int(found[1]) * 1024 if found else None
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return None
+
+
+if __name__ == "__main__":
+    try:
+        print(f"\n{json.dumps(_measure_here(Path(sys.argv[1]), sys.argv[2]))}")
+    except EdgeError as error:
+        print(f"\n{json.dumps(str(error))}")

@@ -1,0 +1,1 @@
+"""A trained model as the files that apps and other tools take."""

@@ -1,0 +1,75 @@
+"""PyTorch's answers for an exported model, whose code may be long gone.
+
+The stored graph, run by PyTorch's operators, stands in for it. That is first held against the real model's answers,
+which the bundle's self-test kept.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from device_runtime.bundle import synthetic
+from device_runtime.bundle.archive import Bundle
+from device_runtime.bundle.self_test import Trial, disagreement, first_fault, read_self_test, root_mean_square, sample
+from device_runtime.tensors import Array, Tensors
+from exporters.formats.interpreter import interpret
+from exporters.formats.prediction import Prediction, load, unusable
+from exporters.ir import Graph, Value
+
+_TOLERANCE = 1e-4  # Relative, on the root mean square.
+_MARGIN = 10  # Over PyTorch's own rounding.
+
+Inputs = dict[Value, Array]
+
+
+class Reference:
+    """A bundle's prediction, once it has given the real model's answers."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.prediction: Prediction = load(bundle)
+        self._bundle = bundle
+        cases = read_self_test(bundle).cases
+        try:
+            faults = (first_fault(map(self._fault, case)) for case in cases)
+            fault = next(filter(None, faults), None) if cases else "there is no self-test to hold it against"
+        except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            fault = f"PyTorch cannot run it ({str(error).splitlines()[0]:.200})"
+        if fault:
+            raise unusable(bundle, fault)
+        self._seed = cases[0][0].seed  # Under which the masks are known to suit the model.
+
+    def weights(self, tensors: Tensors) -> Inputs:
+        return {value: tensors[slot.name] for value, slot in self.prediction.inputs("weight").items()}
+
+    def inputs(self, rows: int, trial: Trial | None = None) -> Inputs:
+        """A synthetic batch, with the draws of a model that stays random when it is evaluated."""
+        stream, draws = synthetic.Stream(trial.seed if trial else self._seed), np.random.default_rng(0)
+        batch = synthetic.synthetic_batch(self._bundle.manifest, stream, rows, blank=bool(trial and trial.blank))
+        features = {value: batch.get_input()[slot.name] for value, slot in self.prediction.inputs("feature").items()}
+        randoms = self.prediction.inputs("random").items()
+        return features | {value: draws.random(slot.shape_for(rows), np.float32) for value, slot in randoms}
+
+    def _fault(self, trial: Trial) -> str | None:
+        rows, expected = trial.rows[0], trial.expected["predictions"]
+        weights = self.weights(self._bundle.frozen | self._bundle.starting_weights)
+        (given,) = interpret(self.prediction.graph, weights | self.inputs(rows, trial), rows)
+        picked = sample(np.where(np.isinf(given), 0, given), len(expected.sample))
+        return disagreement("predictions", picked, np.array(expected.sample), expected.tolerance)
+
+
+def fault_against(graph: Graph, inputs: Mapping[Value, Array], rows: int, given: Array) -> str | None:
+    """How `given` differs from PyTorch's answer for `graph`, if by more than rounding."""
+    name = f"predictions for a batch of {rows}"
+    (expected,) = interpret(graph, inputs, rows)
+    if given.shape != expected.shape:
+        return f"the shape of the {name} is {list(given.shape)}, not {list(expected.shape)}"
+    if not (finite := np.isfinite(expected)).any():
+        return f"PyTorch itself has no finite {name}, so training may have diverged"
+    if not np.array_equal(given[~finite], expected[~finite], equal_nan=True):
+        return f"it is finite where PyTorch's {name} are not"
+    tolerance = _TOLERANCE * root_mean_square(expected[finite]) + 1e-7
+    if disagreement(name, given[finite], expected[finite], tolerance):
+        (exact,) = interpret(graph, inputs, rows, torch.float64)
+        tolerance += _MARGIN * root_mean_square(exact[finite] - expected[finite])
+    return disagreement(name, given[finite], expected[finite], tolerance)

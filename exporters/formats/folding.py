@@ -1,0 +1,136 @@
+"""Doing once, at export, whatever depends on the weights alone.
+
+Weights stay inputs of the graph throughout, beside their arrays, so that `int8` can tell them from other constants.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from device_runtime.tensors import Array
+from exporters import ir
+from exporters.formats.interpreter import interpret
+from exporters.ir import Graph, Value
+
+Users = Mapping[Value, list[Value | None]]
+
+_SMALL = 1024  # Elements. Storing this many costs about as much as the nodes that would compute them.
+
+
+@dataclass(frozen=True)
+class Trained:
+    graph: Graph
+    """Its `inputs` are those that an app gives; it reads the `weights` too."""
+    weights: dict[Value, Array]
+
+    def bound(self, store: Callable[[Value, Array], Value] = lambda _, array: ir.constant(array)) -> Graph:
+        """The graph with each weight as a constant."""
+        return _substitute(self.graph, {value: store(value, array) for value, array in self.weights.items()})
+
+
+def fold(trained: Trained) -> Trained:
+    return _absorb_scales(_precompute(trained))
+
+
+def _precompute(trained: Trained) -> Trained:
+    """Transposes, merged adapters, a BatchNorm's scale. What would make the file larger is left to the runtime."""
+    users, weights = trained.graph.users(), dict(trained.weights)
+    stored: dict[Value, int] = {}  # For each node that is the same on every run, the largest tensor that it reads.
+    learnt = set(weights)
+    for node in users:
+        if node in weights or node.op == "constant":
+            stored[node] = node.size
+        elif node.op not in ("input", "count") and not node.is_batched and all(arg in stored for arg in node.args):
+            stored[node] = max((stored[arg] for arg in node.args), default=0)
+            if not learnt.isdisjoint(node.args):
+                learnt.add(node)
+    foldable = {
+        node
+        for node, size in stored.items()
+        if node.op != "expand" and node.size <= max(size, _SMALL) and not _is_second_view(node, weights, users)
+    }
+    last = [node for node in users if node in foldable and node.args and not foldable.issuperset(users[node])]
+    arrays = zip(last, interpret(Graph((), tuple(last)), weights, 1), strict=True)
+    new = {node: _new_weight(weights, array) if node in learnt else ir.constant(array) for node, array in arrays}
+    return _with(trained.graph, new, weights)
+
+
+def _is_second_view(node: Value, weights: Mapping[Value, Array], users: Users) -> bool:
+    """A tied matrix is stored once, however its readers want it laid out."""
+    return (
+        node.op in ("permute", "reshape")
+        and node.rank > 1
+        and node.size > _SMALL
+        and (node.args[0] in weights and len(users[node.args[0]]) > 1)
+    )
+
+
+def _absorb_scales(trained: Trained) -> Trained:
+    """Move a scale for each channel, as a BatchNorm has, into the convolution or dense layer before it."""
+    users, weights = trained.graph.users(), dict(trained.weights)
+    ends: dict[Value, tuple[Value, Value, Value]] = {}
+    for layer in users:
+        if layer.op in ("conv", "conv_input_grad", "matmul") and layer.args[1] in weights:
+            end, scale, shift = _affine_after(layer, users, weights)
+            if len(users[layer.args[1]]) == 1 and (scale != 1).any() and np.isfinite([scale, shift]).all():
+                kernel = _scaled(layer, weights[layer.args[1]], scale)
+                ends[end] = layer, _new_weight(weights, kernel), _new_weight(weights, shift)
+
+    inputs: dict[Value, Value] = {}
+
+    def visit(node: Value, args: tuple[Value, ...]) -> Value:
+        if node in ends:
+            layer, kernel, shift = ends[node]
+            return replace(node, op="add", args=(replace(layer, args=(inputs[layer], kernel)), shift))
+        if args:
+            inputs[node] = args[0]
+        return node if args == node.args else replace(node, args=args)
+
+    return _with(trained.graph.map(visit), {}, weights)
+
+
+def _affine_after(layer: Value, users: Users, weights: Mapping[Value, Array]) -> tuple[Value, Array, Array]:
+    """The last of the nodes after `layer` that only scale and shift its channels, and their whole effect."""
+    axis = layer.rank - 1 if layer.op == "matmul" else 1
+    shape = ir.resized((1,) * layer.rank, axis, layer.shape[axis])
+    end, scale, shift = layer, np.ones(shape), np.zeros(shape)
+    while len(users[end]) == 1 and (user := users[end][0]) and user.op in ("add", "sub", "mul", "div"):
+        other = user.args[user.args[0] is end]
+        amount = weights.get(other, ir.known(other))
+        is_in_order = user.args[0] is end or user.op in ("add", "mul")
+        if amount is None or not is_in_order or user.shape != layer.shape or (amount.size > 1 and other.shape != shape):
+            break
+        with np.errstate(all="ignore"):
+            if user.op in ("add", "sub"):
+                shift = shift + amount if user.op == "add" else shift - amount
+            else:
+                scale, shift = (each * amount if user.op == "mul" else each / amount for each in (scale, shift))
+        end = user
+    return end, scale, shift
+
+
+def _scaled(layer: Value, kernel: Array, scale: Array) -> Array:
+    if layer.op == "matmul":
+        return kernel * scale.ravel()
+    if layer.op == "conv":
+        return kernel * scale.swapaxes(0, 1)
+    groups = layer.attrs["groups"]  # A transposed kernel is [input, output within its group, *space].
+    grouped = kernel.reshape(groups, -1, *kernel.shape[1:])
+    return (grouped * scale.reshape(groups, 1, -1, *scale.shape[2:])).reshape(kernel.shape)
+
+
+def _new_weight(weights: dict[Value, Array], array: Array) -> Value:
+    constant = ir.constant(array)
+    value = ir.placeholder(f"folded.{len(weights)}", constant.shape, constant.dtype)
+    weights[value] = constant.attrs["data"]
+    return value
+
+
+def _with(graph: Graph, new: Mapping[Value, Value], weights: Mapping[Value, Array]) -> Trained:
+    graph = _substitute(graph, new)
+    return Trained(graph, {node: weights[node] for node in graph.nodes() if node in weights})
+
+
+def _substitute(graph: Graph, new: Mapping[Value, Value]) -> Graph:
+    return graph.map(lambda node, args: new.get(node) or (node if args == node.args else replace(node, args=args)))

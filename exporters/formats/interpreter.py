@@ -1,0 +1,107 @@
+"""A forward graph run by PyTorch's own operators, one node at a time, with nothing lowered or fused."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from device_runtime.tensors import Array
+from exporters.ir import Graph, Value
+from exporters.ir.batch import at, shape_at
+from exporters.ir.spatial import Windows, kernels, taps
+
+
+def interpret(graph: Graph, inputs: Mapping[Value, Array], rows: int, real: torch.dtype = torch.float32) -> list[Array]:
+    """The outputs for a batch of `rows`, computed with `real` numbers. Raises ValueError if a shape is misdeclared."""
+    nodes = graph.nodes()
+    readers = Counter([*graph.outputs, *(arg for node in nodes for arg in node.args)])
+    live: dict[Value, Tensor] = {}
+    for node in nodes:
+        shape = shape_at(node.shape, rows)
+        result = torch.tensor(inputs[node]) if node.op == "input" else _compute(node, live, shape, rows)
+        if result.shape != shape:
+            raise ValueError(f"{node.op} gives {list(result.shape)}, not {list(shape)}")
+        live[node] = result.to(real if node.dtype == "float32" else getattr(torch, node.dtype))
+        for arg in node.args:
+            readers[arg] -= 1
+            if not readers[arg]:
+                del live[arg]
+    return [live[output].numpy() for output in graph.outputs]
+
+
+def _compute(node: Value, live: Mapping[Value, Tensor], shape: tuple[int, ...], rows: int) -> Tensor:
+    args = [live[arg] for arg in node.args]
+    if node.op == "count":
+        return torch.tensor(at(node.attrs["size"], rows))
+    if node.op in _SHAPED:
+        return _SHAPED[node.op](shape, *args, **node.attrs)
+    return _PLAIN[node.op](*args, **node.attrs)
+
+
+def _pad(x: Tensor, widths: Iterable[tuple[int, int]], fill: float = 0) -> Tensor:
+    """`widths` end at the last axis. Negative ones crop."""
+    return F.pad(x, [width for pair in reversed(list(widths)) for width in pair], value=fill)
+
+
+def _spanned(x: Tensor, windows: Windows, fill: float = 0) -> Tensor:
+    return _pad(x, [(window.padding, window.overhang) for window in windows], fill)
+
+
+def _sliding(name: str, windows: Windows, *args: Any, **settings: Any) -> Tensor:
+    if name != "avg_pool":
+        settings["dilation"] = [window.dilation for window in windows]
+    return getattr(F, f"{name}{len(windows)}d")(*args, stride=[window.stride for window in windows], **settings)
+
+
+def _conv_transpose(x: Tensor, weight: Tensor, windows: Windows, groups: int) -> Tensor:
+    whole = _sliding("conv_transpose", windows, x, weight, groups=groups)
+    padded = _pad(whole, [(0, max(-window.overhang, 0)) for window in windows])
+    return _pad(padded, [(-window.padding, -max(window.overhang, 0)) for window in windows])
+
+
+def _narrow(shape: tuple[int, ...], x: Tensor, axis: int, start: int, step: int) -> Tensor:
+    return torch.ops.aten.slice(x, axis, start, start + (shape[axis] - 1) * step + 1, step)
+
+
+_SAME = "abs add ceil cos erf exp floor less less_equal log maximum minimum mul neg pow relu round sigmoid sign sin"
+
+_PLAIN: dict[str, Callable[..., Tensor]] = {
+    **{op: getattr(torch, op) for op in (*_SAME.split(), "sqrt", "sub", "tanh", "where", "matmul")},
+    **{op: getattr(torch, f"logical_{op}") for op in ("and", "not", "or")},
+    **{op: partial(lambda op, x, axis: getattr(x, op)(axis), op) for op in ("cumsum", "log_softmax", "softmax")},
+    "constant": lambda data: torch.tensor(data),
+    "quantized": lambda levels, scale: torch.tensor(levels) * torch.tensor(scale),
+    "cast": lambda x: x,
+    "equal": torch.eq,
+    "div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
+    "sum": lambda x, axes: x.sum(axes, keepdim=True),
+    "max": lambda x, axes: x.amax(axes, keepdim=True),
+    "min": lambda x, axes: x.amin(axes, keepdim=True),
+    "argmax": lambda x, axis: x.argmax(axis, keepdim=True),
+    "permute": lambda x, order: x.permute(order),
+    "concat": lambda *parts, axis: torch.cat(parts, axis),
+    "pad": _pad,
+    "gather": lambda x, index, axis: x.gather(axis, index),
+    "scatter": lambda x, index, source, axis, add: (x.scatter_add if add else x.scatter)(axis, index, source),
+    "add_rows": lambda x, index, rows: x.index_add(0, index, rows),
+    "conv": lambda x, weight, windows, groups: _sliding("conv", windows, _spanned(x, windows), weight, groups=groups),
+    "conv_input_grad": _conv_transpose,
+    "max_pool": lambda x, windows: _sliding("max_pool", windows, _spanned(x, windows, -torch.inf), kernels(windows)),
+    "sum_pool": lambda x, windows: (
+        _sliding("avg_pool", windows, _spanned(x, windows), kernels(windows)) * taps(windows)
+    ),
+}
+
+_SHAPED: dict[str, Callable[..., Tensor]] = {
+    "arange": lambda shape: torch.arange(*shape),
+    "reshape": lambda shape, x: x.reshape(shape),
+    "expand": lambda shape, x: x.expand(shape),
+    "narrow": _narrow,
+    "take": lambda shape, x, index, axis: x.index_select(axis, index.flatten()).reshape(shape),
+}
+
+OPERATIONS = frozenset({"input", "count", *_PLAIN, *_SHAPED})

@@ -1,0 +1,78 @@
+"""Reading a run's trained model. Nothing in the folder is locked or written, so it may be read-only or in use."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from device_runtime import tensors
+from device_runtime.bundle.archive import Bundle
+from device_runtime.errors import suggest
+from device_runtime.tensors import Tensors
+from device_runtime.text import open_file
+from host.store.errors import RunFolderError
+from host.store.folder import BUNDLE, DATABASE, MODEL
+
+logger = logging.getLogger(__name__)
+
+_MAX_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
+_REWRITE = "the command that made the run writes it again"
+
+
+def read_trained(folder: Path) -> tuple[Bundle, Tensors]:
+    """The run's bundle, and its last model under every `state_dict` name. Tied names share one array."""
+    _check_is_run(folder)
+    bundle = Bundle(folder / BUNDLE)
+    if not (folder / MODEL).exists():
+        raise RunFolderError(f"{folder} has no {MODEL}, which a run writes when it stops; let it finish, or resume it")
+    if (folder / f"{DATABASE}-wal").exists():
+        logger.warning(f"The run in {folder} is still going or was killed, so its {MODEL} may not be its last round")
+    expected = bundle.state_dict(bundle.starting_weights)
+    found = _read(folder / MODEL, tensors.size_in_bytes(expected))
+    if fault := _misfit(found, expected) or _inconsistency(found, bundle):
+        raise RunFolderError(f"{folder / MODEL} is not this run's model: {fault}; {_REWRITE}")
+    return bundle, bundle.state_dict(found)
+
+
+def _check_is_run(folder: Path) -> None:
+    try:
+        if not folder.exists():
+            raise RunFolderError(f"{folder} does not exist; name the folder that a run was given as --out")
+        if not folder.is_dir():
+            raise RunFolderError(f"{folder} is a file; name the folder that a run was given as --out")
+        if not (folder / BUNDLE).is_file():
+            inside = [str(bundle.parent) for bundle in folder.glob(f"*/{BUNDLE}")]
+            fix = suggest("", inside) if inside else "name the folder that a run was given as --out"
+            raise RunFolderError(f"{folder} is not a whole run, since it has no {BUNDLE}; {fix}")
+    except OSError as error:
+        raise RunFolderError(f"cannot read {folder}: {error.strerror}; check the path") from error
+
+
+def _read(path: Path, expected_bytes: int) -> Tensors:
+    with open_file(path, RunFolderError) as file:
+        content = file.read(min(path.stat().st_size, expected_bytes + _MAX_HEADER_BYTES))
+    try:
+        return tensors.decode(content)
+    except ValueError as error:
+        raise RunFolderError(f"{path} is truncated or is not this run's model; {_REWRITE}") from error
+
+
+def _misfit(found: Tensors, expected: Tensors) -> str | None:
+    if strays := found.keys() ^ expected.keys():
+        return f"it {'lacks' if min(strays) in expected else 'has an unknown tensor,'} {min(strays)!r:.80}"
+    for name, array in expected.items():
+        if (found[name].dtype, found[name].shape) != (array.dtype, array.shape):
+            return f"{name!r} is {found[name].dtype} {list(found[name].shape)}, not {array.dtype} {list(array.shape)}"
+    return None
+
+
+def _inconsistency(found: Tensors, bundle: Bundle) -> str | None:
+    for spec in bundle.manifest.weights:
+        array = found[spec.name]
+        if spec.kind == "shared" and not np.isfinite(array).all():
+            return f"{spec.name!r} holds NaN or infinity"
+        if spec.kind == "frozen" and not np.array_equal(array, bundle.frozen[spec.name], equal_nan=True):
+            return f"{spec.name!r} is frozen, but differs from the one in {BUNDLE}"
+        if untied := [alias for alias in spec.aliases if not np.array_equal(found[alias], array, equal_nan=True)]:
+            return f"{untied[0]!r} is tied to {spec.name!r}, but differs from it"
+    return None
