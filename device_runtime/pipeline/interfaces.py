@@ -35,10 +35,34 @@ class MetaKey(StrEnum):
 class DXO:
     """A task's data on its way in or out: named NumPy arrays, and facts about them."""
 
-    def __init__(self, kind: str, data: dict[str, Any] | None = None, meta: dict[str, Any] | None = None) -> None:
-        self.kind = kind
+    def __init__(
+        self,
+        kind: str | None = None,
+        data: dict[str, Any] | None = None,
+        meta: dict[str, Any] | None = None,
+        *,
+        data_kind: str | None = None,
+    ) -> None:
+        """NVFlare spells it `kind` on the wire and `data_kind` in Python, so either will do."""
+        if (kind is None) == (data_kind is None):
+            raise TypeError("a DXO takes exactly one of kind and data_kind")
+        self.kind = kind or data_kind
         self.data = {} if data is None else data
         self.meta = {} if meta is None else meta
+
+    @property
+    def data_kind(self) -> str | None:
+        return self.kind
+
+    @data_kind.setter
+    def data_kind(self, kind: str) -> None:
+        self.kind = kind
+
+    def get_meta_prop(self, key: str, default: Any = None) -> Any:
+        return self.meta.get(key, default)
+
+    def set_meta_prop(self, key: str, value: Any) -> None:
+        self.meta[key] = value
 
 
 class EventType(StrEnum):

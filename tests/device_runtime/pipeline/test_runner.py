@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from device_runtime import DXO, Batch, Signal
+from device_runtime import DXO, Batch, Filter, Signal
 from tests.support.components import Calls, Recorder, fail, on_tensors, with_meta
 
 STATS = {"parts": {"stats": ("Handler.StatsKeeper", {})}, "handlers": ["@stats"], "out_filters": ["@stats"]}
@@ -204,3 +204,16 @@ print(report.outcome, update["bias"].argmax(), "torch" in sys.modules)
 def test_a_device_trains_without_torch(bench):
     output = subprocess.check_output([sys.executable, "-c", DEVICE, bench.bundle.path], text=True)
     assert output.split() == ["done", "2", "False"]
+
+
+def test_a_filter_may_use_nvflares_names_for_a_dxo(bench):
+    class Halve(Filter):
+        def filter(self, data, ctx, abort_signal):
+            halved = DXO(data_kind=data.data_kind, data={name: diff / 2 for name, diff in data.data.items()})
+            halved.set_meta_prop("examples", data.get_meta_prop("examples") + data.get_meta_prop("absent", 1))
+            return halved
+
+    whole = bench.run(bench.pipeline()).tensors
+    report, halved, _ = bench.run(bench.pipeline({"halve": Halve()}, out_filters=["@halve"]))
+    assert (report.outcome, report.examples) == ("done", 11)
+    np.testing.assert_equal(halved, {name: diff / 2 for name, diff in whole.items()})
