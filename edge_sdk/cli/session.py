@@ -11,6 +11,7 @@ from typing import Any
 
 import typer
 
+from device_runtime.distribution import PACKAGES
 from device_runtime.errors import EdgeError
 from edge_sdk import terminal
 
@@ -18,7 +19,6 @@ MISTAKE = 2
 INTERRUPTED = 130
 
 _STDOUT, _STDERR = 1, 2
-_OUR_PACKAGES = ("device_runtime", "edge_sdk", "exporters", "host")
 
 
 @contextmanager
@@ -74,7 +74,7 @@ class _OurWarnings(logging.Handler):
         self._shown: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.name.partition(".")[0] in _OUR_PACKAGES and (message := record.getMessage()) not in self._shown:
+        if record.name.partition(".")[0] in PACKAGES and (message := record.getMessage()) not in self._shown:
             self._shown.add(message)
             tell(f"warning: {message}")
 

@@ -11,11 +11,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
+from device_runtime.distribution import FOLDERS
 from device_runtime.text import open_file
 from edge_sdk.job.errors import JobError
-
-_OUR_PACKAGES = ("device_runtime", "edge_sdk", "exporters", "host")
-_OUR_FOLDERS = [Path(__file__).parents[2] / package for package in _OUR_PACKAGES]
 
 
 @contextmanager
@@ -46,7 +44,7 @@ def _is_library(file: str) -> bool:
     path = Path(file)
     if file.startswith("<frozen") or {"site-packages", "dist-packages"} & set(path.parts):
         return True
-    return any(path.is_relative_to(folder) for folder in (Path(sysconfig.get_path("stdlib")), *_OUR_FOLDERS))
+    return any(path.is_relative_to(folder) for folder in (Path(sysconfig.get_path("stdlib")), *FOLDERS))
 
 
 @contextmanager
