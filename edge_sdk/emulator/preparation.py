@@ -65,12 +65,13 @@ def prepare(job: Job, observer: Observer) -> Plan:
     fleet = data.fit(bundle.manifest)
     config = process_train_config(bundle.train_config, registry(load_plugins(job.plugins)))
     terms = terms_of(config)
+    mean = Mean(by_examples=False, least_weight=federation.cohort) if terms else Mean()
     return Plan(
         identity=identity_of(job, federation, data.digest),
         model=CompiledModel(bundle, engine),
         config=config,
         terms=terms,
-        fleet=FleetSetup(bundle.path, engine, job.plugins, fleet.population, Mean(by_examples=not terms), job.seed),
+        fleet=FleetSetup(bundle.path, engine, job.plugins, fleet.population, mean, job.seed),
         test=fleet.test,
         workers=min(job.emulator.workers or usable_cores(), federation.cohort),
     )

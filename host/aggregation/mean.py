@@ -20,6 +20,9 @@ class Mean:
 
     by_examples: bool = True
     """False under differential privacy, where a count of examples would unbound a device's influence."""
+    least_weight: int = 1
+    """What a lighter sum is divided by. Under differential privacy this is the cohort's size: the last few devices
+    that have any budget would otherwise put their noise into the model undiluted."""
 
     def init(self) -> PartialSum:
         return PartialSum()
@@ -42,4 +45,5 @@ class Mean:
 
     def finish(self, partial: PartialSum) -> Tensors:
         """The mean update, in float64. It is empty if the total weight is zero."""
-        return {name: total / partial.weight for name, total in partial.totals.items()}
+        weight = max(partial.weight, self.least_weight)
+        return {name: total / weight for name, total in partial.totals.items()}

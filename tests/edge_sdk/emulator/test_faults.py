@@ -109,6 +109,17 @@ def test_budgets_run_out_at_the_same_point_across_resumes(tmp_path, caplog):
     assert emulate(job, tmp_path / "parts", "federation.rounds=99") == parts
 
 
+def test_the_last_device_with_any_budget_adds_no_more_noise_than_the_others_did(tmp_path):
+    once = train_config(dp={"clip_norm": 0.5, "noise_multiplier": 4.0, "releases": 1})
+    job = write_job(tmp_path, [2] * 11, train=once, federation={"devices_per_round": 10})
+    emulate(job, tmp_path / "run", "model.args.width=512", "federation.rounds=1")
+    before = model_in(tmp_path / "run")
+    emulate(job, tmp_path / "run", "model.args.width=512")
+    moved = np.concatenate([(after - before[name]).ravel() for name, after in model_in(tmp_path / "run").items()])
+    assert [updates for updates, *_ in counts(tmp_path / "run")] == [10, 1]
+    assert moved.std() == pytest.approx(0.5 * 4 / 10, rel=0.05)
+
+
 def test_a_round_that_the_budgets_leave_short_of_its_minimum_makes_no_version(tmp_path):
     job = write_job(tmp_path, [6] * 3, train=PRIVATE, federation={"devices_per_round": 2, "min_updates": 2})
     summary = emulate(job, tmp_path / "run")
