@@ -18,6 +18,7 @@ from edge_sdk.emulator.training import train
 from edge_sdk.job import Job
 from host.coordinator.records import PrivacySpent, RoundRecord, RunSummary, Stopped
 from host.reporting import write_report
+from host.reporting.pipeline import describe_pipeline
 from host.store.database import Checkpoint
 from host.store.folder import REPORT, RunFolder, check_destination
 
@@ -73,7 +74,8 @@ def _conclude(plan: Plan, run: RunFolder) -> RunSummary:
         history[-1] = history[-1].replace(metrics=metrics)
         run.amend(history[-1])
     summary = _summarise(plan, checkpoint, history, metrics)
-    write_report(run.path / REPORT, plan.model.manifest, plan.model.bundle.train_config, history, summary)
+    pipeline = describe_pipeline(plan.model.bundle.train_config, plan.config)
+    write_report(run.path / REPORT, plan.model.manifest, pipeline, history, summary)
     _explain(plan, summary)
     return summary
 

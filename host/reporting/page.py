@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from device_runtime.bundle.manifest import Manifest
 from device_runtime.files import write_atomically
 from host.reporting import figures
 from host.reporting.chart import Chart, Point, chart
 from host.reporting.facts import describe_model
-from host.reporting.pipeline import describe_pipeline
+from host.reporting.pipeline import PipelineFacts
 
 if TYPE_CHECKING:
     from host.coordinator.records import RoundRecord, RunSummary
@@ -24,7 +24,7 @@ class Headline(NamedTuple):
 
 
 def write_report(
-    path: Path, manifest: Manifest, train_config: dict[str, Any], history: Sequence[RoundRecord], summary: RunSummary
+    path: Path, manifest: Manifest, pipeline: PipelineFacts, history: Sequence[RoundRecord], summary: RunSummary
 ) -> None:
     import jinja2  # Part of the host extra, which `inspect` uses this package without.
 
@@ -42,7 +42,7 @@ def write_report(
         is_scored=summary.metrics is not None,
         headlines=list(_headlines(history, summary)),
         charts=list(filter(None, _charts(history, summary.rounds))),
-        pipeline=describe_pipeline(train_config),
+        pipeline=pipeline,
         model=describe_model(manifest),
     )
     write_atomically(path, page.encode(errors="replace"))
@@ -58,7 +58,8 @@ def _headlines(history: Sequence[RoundRecord], summary: RunSummary) -> Iterator[
         spent = summary.privacy
         yield Headline("Most privacy spent", f"ε = {figures.number(spent.epsilon)}", f"at δ = {spent.delta:g}")
     failed = sum(record.failed for record in history)
-    yield Headline("Updates", f"{summary.updates:,}", f"{failed:,} more failed" if failed else "none failed")
+    no_failures = "privacy hides any that failed" if summary.privacy else "none failed"
+    yield Headline("Updates", f"{summary.updates:,}", f"{failed:,} more failed" if failed else no_failures)
     yield Headline("Speed", figures.number(summary.updates_per_second), "updates a second")
     traffic = figures.size(summary.bytes_up + summary.bytes_down)
     yield Headline("Traffic", traffic, f"{figures.size(summary.bytes_up)} uploaded")

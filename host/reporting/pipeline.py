@@ -39,10 +39,14 @@ class PipelineFacts(NamedTuple):
         return [str(self.terms), f"not covered: that a device took part, and when{raw}"]
 
 
-def describe_pipeline(train_config: Mapping[str, Any]) -> PipelineFacts:
-    """Needs no plugins, and runs none: a type that is not built in is described by its name and arguments."""
+def describe_pipeline(train_config: Mapping[str, Any], config: TrainConfig | None = None) -> PipelineFacts:
+    """Pass the resolved `config` where there is one, since a plugin may replace Filter.DP or extend it.
+
+    Without it, no plugin is needed or run: a type that is not built in is described by its name and arguments.
+    """
     declarations = read_plan(train_config).declarations
-    config = process_train_config(train_config, {each.type: _BuiltInOrStandIn for each in declarations.values()})
+    if config is None:
+        config = process_train_config(train_config, {each.type: _BuiltInOrStandIn for each in declarations.values()})
     declared = {id(config.objects[name]): declaration for name, declaration in declarations.items()}
     steps = [step for step in _steps(config, declared) if step.text]
     return PipelineFacts(steps, terms_of(config), uncovered_by_privacy(config))

@@ -84,6 +84,14 @@ def test_noise_that_the_fleet_averages_away_draws_no_warning(tmp_path, caplog):
     assert "noise multiplier 4" in caplog.text and "drown" not in caplog.text
 
 
+def test_the_report_claims_no_privacy_where_a_plugin_has_replaced_the_filter(tmp_path):
+    job = write_job(tmp_path, train=train_config(dp={}))
+    (tmp_path / "faults.py").write_text("from device_runtime import Filter\nCOMPONENTS = {'Filter.DP': Filter}")
+    assert emulate(job, tmp_path / "run").privacy is None
+    report = (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
+    assert "no privacy guarantee" in report and "differential privacy" not in report
+
+
 def delta_at(epsilon, releases):
     mu, cdf = 2 * math.sqrt(releases) / 4.0, NormalDist().cdf
     return cdf(mu / 2 - epsilon / mu) - math.exp(epsilon) * cdf(-mu / 2 - epsilon / mu)

@@ -5,6 +5,7 @@ import pytest
 from device_runtime.bundle.manifest import Feature, Label, Manifest, Program, Weight
 from host.coordinator.records import PrivacySpent, RoundRecord, RunSummary
 from host.reporting import write_report
+from host.reporting.pipeline import describe_pipeline
 
 PROGRAM = Program(files={"onnx": "program"}, inputs=(), outputs=(), min_batch=1, max_batch=8)
 MANIFEST = Manifest(
@@ -49,7 +50,8 @@ def report(tmp_path):
     def write(history, manifest=MANIFEST, config=CONFIG, **changes):
         totals = {"rounds": len(history), "updates": 1234, "updates_per_second": 56.7, "bytes_up": 0, "bytes_down": 0}
         ending = {"metrics": history[-1].metrics if history else None, "privacy": None, "stopped": "finished"}
-        write_report(tmp_path / "report.html", manifest, config, history, RunSummary(**totals | ending | changes))
+        summary = RunSummary(**totals | ending | changes)
+        write_report(tmp_path / "report.html", manifest, describe_pipeline(config), history, summary)
         return Page((tmp_path / "report.html").read_text(encoding="utf-8"))
 
     return write
@@ -69,6 +71,12 @@ def test_a_full_run_has_its_figures_and_every_curve(report):
     assert page.attribute("points")[0].split() == ["25.0,75.0", "50.0,50.0", "75.0,25.0", "100.0,0.0"]
     for figure in ("100.0%", "1,234", "4 more failed", "56.7", "ε = 2.5", "privacy budget", "32 B down and 24 B up"):
         assert figure in page.text
+
+
+def test_a_private_run_does_not_claim_that_no_device_failed(report):
+    history = [RoundRecord(version=1, updates=5)]
+    assert "none failed" in report(history).text
+    assert "none failed" not in report(history, privacy=PrivacySpent(epsilon=1, delta=1e-6)).text
 
 
 def test_it_fetches_and_runs_nothing(report):
