@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 SUFFIXES = {"onnx": (".onnx",), "executorch": (".pte",), "pytorch": (".pt", ".pth"), "numpy": (".npz",)}
 
+_WEIGHTS_ALONE = {"pytorch": weights.as_pytorch, "numpy": weights.as_numpy}
 _WORRYING_DRIFT = 0.05
 
 
@@ -28,10 +29,11 @@ def export_run(run: Path, out: Path, wanted: str, *, int8: bool, max_batch: int 
     kind = _format(wanted, int8=int8, max_batch=max_batch)
     _check_destination(out, kind)
     bundle, state = read_trained(run)
-    if kind in ENGINES:
-        content, facts = _program(bundle, state, kind, int8=int8, max_batch=max_batch and int(max_batch))
+    facts: dict[str, Any] = {}
+    if kind in _WEIGHTS_ALONE:
+        content = _WEIGHTS_ALONE[kind](state)
     else:
-        content, facts = (weights.as_pytorch if kind == "pytorch" else weights.as_numpy)(state), {}
+        content, facts = _program(bundle, state, kind, int8=int8, max_batch=max_batch and int(max_batch))
     if transforms := describe_pipeline(bundle.train_config).pre_transforms:
         logger.warning(f"The model was trained on what its `pre` transforms give, so an app must apply: {transforms}")
     write_atomically(out, content)
@@ -42,7 +44,7 @@ def _format(wanted: str, *, int8: bool, max_batch: int | None) -> str:
     kind = str(wanted).strip().lower()
     if kind not in SUFFIXES:
         raise EdgeError(f"format: unknown format {wanted!r:.60}; {suggest(kind, SUFFIXES)}")
-    if int8 and kind not in ENGINES:
+    if int8 and kind in _WEIGHTS_ALONE:
         raise EdgeError(
             f"int8 needs a program that scales the weights back, and {kind} holds weights alone, for your own "
             f"float model; leave int8 out, or export {' or '.join(ENGINES)}"
