@@ -1,7 +1,7 @@
 """A whole program, and rewriting it."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -36,7 +36,7 @@ class Graph:
 
         def visit(node: Value, args: tuple[Value, ...]) -> Value:
             rule = rules.get(node.op)
-            return (rule and rule(replace(node, args=args))) or _rebuild(node, args)
+            return (rule and rule(node.on(args))) or _rebuild(node, args)
 
         return self.map(visit).deduplicate()
 
@@ -47,9 +47,7 @@ class Graph:
         def visit(node: Value, args: tuple[Value, ...]) -> Value:
             attrs = tuple(attr.tobytes() if isinstance(attr, np.ndarray) else attr for attr in node.attrs.values())
             key = (node.op, args, node.shape, node.dtype, attrs)
-            if key not in seen:
-                seen[key] = node if args == node.args else replace(node, args=args)
-            return seen[key]
+            return seen.setdefault(key, node.on(args))
 
         return self.map(visit)
 
@@ -101,4 +99,4 @@ def _rebuild(node: Value, args: tuple[Value, ...]) -> Value:
             return arithmetic.where(*args)
         case op if op in arithmetic.ELEMENTWISE:
             return arithmetic.elementwise(op, *args)
-    return replace(node, args=args)
+    return node.on(args)

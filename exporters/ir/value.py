@@ -41,6 +41,10 @@ class Value:
     def is_batched(self) -> bool:
         return is_batched(self.size)
 
+    def on(self, args: tuple[Value, ...]) -> Value:
+        """The same operation on other arguments, with no simplifying."""
+        return self if args == self.args else Value(self.op, args, self.shape, self.dtype, self.attrs)
+
     def __repr__(self) -> str:
         return f"{self.op}:{self.dtype}{list(self.shape)}"
 

@@ -30,6 +30,10 @@ def conv_weight_grad(node: Value) -> Value:
 
 def conv_input_grad(node: Value) -> Value:
     (grad, weight), windows, groups = node.args, node.attrs["windows"], node.attrs["groups"]
+    # With the kernel's axes reversed, the taps that `fold` sums first lie next to their positions, and need no move.
+    backwards = range(len(windows), 0, -1)
+    weight = ir.permute(weight, [0, 1, *(axis + 1 for axis in backwards)])
     weights, grads = _matrices(weight, groups, weight.shape[0]), _matrices(batch_last(grad), groups, grad.shape[1])
-    patches = ir.matmul(ir.transpose(weights), grads)
+    patches = ir.reshape(ir.matmul(ir.transpose(weights), grads), (node.shape[1], *weight.shape[2:], -1))
+    patches = ir.permute(patches, [0, *backwards, -1])
     return batch_first(fold(ir.reshape(patches, (node.shape[1], taps(windows), *counts(windows), -1)), windows))

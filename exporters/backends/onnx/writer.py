@@ -1,4 +1,4 @@
-"""A graph as an ONNX model of standard operators, for the stock ONNX Runtime on any platform."""
+"""Writing a lowered graph out, node for node."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +9,8 @@ from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 from exporters import ir
 from exporters.ir import Graph, Value
 from exporters.ir.batch import BATCH, is_batched
-from exporters.lowering.passes import lower
+from exporters.ir.spatial import kernels
 
-SUFFIX = ".onnx"
 OPSET, IR_VERSION = 18, 8  # ONNX Runtime 1.14 and later.
 
 _TYPES = {"float32": TensorProto.FLOAT, "int64": TensorProto.INT64, "bool": TensorProto.BOOL}
@@ -22,12 +21,12 @@ _ALONG_AXIS = {"concat": "Concat", "gather": "GatherElements", "take": "Gather",
 _ALONG_AXIS |= {"softmax": "Softmax", "log_softmax": "LogSoftmax"}
 
 
-def emit(graph: Graph, max_batch: int) -> bytes:
-    graph = lower(graph)
+def write_model(graph: Graph) -> bytes:
     writer = _Writer(graph)
     inputs = [_signature(writer.name(value), value) for value in graph.inputs]
-    for node in graph.nodes():
-        writer.name(node)
+    for node in graph.nodes():  # In order, so that `name` never recurses far. The rest are written on demand.
+        if node not in writer.fused and node.op not in ("constant", "permute", "reshape"):
+            writer.name(node)
     outputs = [
         _signature(writer.node("Identity", writer.name(value), output=f"output.{index}"), value)
         for index, value in enumerate(graph.outputs)
@@ -44,11 +43,25 @@ def _signature(name: str, value: Value) -> ValueInfoProto:
     return helper.make_tensor_value_info(name, _TYPES[value.dtype], shape)
 
 
+def _absorbed_by(node: Value) -> Value | None:
+    """The argument that one operator computes along with `node`: a product before a sum, or `x > 0` before a cast."""
+    if node.op == "cast" and node.dtype == "float32" and (test := node.args[0]).op == "less":
+        return test if ir.uniform(test.args[0]) == 0 and test.args[1].dtype == "float32" else None
+    for product, addend in (node.args, node.args[::-1]) if node.op == "add" else ():
+        if product.op == "matmul" and product.rank == 2 and product.shape == node.shape:
+            return product
+        if product.op in ("conv", "conv_input_grad") and addend.size == addend.shape[1] == product.shape[1]:
+            return product
+    return None
+
+
 class _Writer:
     def __init__(self, graph: Graph) -> None:
         self.nodes: list[NodeProto] = []
         self.constants: list[TensorProto] = []
         self._names: dict[Any, str] = {}
+        users = graph.users()
+        self.fused = {arg for node in users if (arg := _absorbed_by(node)) and len(users[arg]) == 1}
         self._batched = next(value for value in graph.inputs if value.shape[:1] == (BATCH,))
 
     def name(self, value: Value) -> str:
@@ -88,7 +101,37 @@ class _Writer:
             return self.node("Reshape", name, self.sizes(shape))
         return self.node("Reshape", name, self.constant([-1 if is_batched(size) else size for size in shape]))
 
+    def _windowed(self, value: Value, *args: str) -> str:
+        windows = value.attrs["windows"]
+        settings: dict[str, Any] = {
+            "strides": [window.stride for window in windows],
+            "dilations": [window.dilation for window in windows],
+            "pads": [*(window.padding for window in windows), *(max(window.overhang, 0) for window in windows)],
+        }
+        if value.op == "max_pool":
+            return self.node("MaxPool", *args, kernel_shape=kernels(windows), **settings)
+        return self.node(
+            "Conv" if value.op == "conv" else "ConvTranspose", *args, group=value.attrs["groups"], **settings
+        )
+
+    def _write_pair(self, first: Value, second: Value) -> str:
+        if first.op == "less":  # One pass where a comparison and a cast take two. Only a subnormal falls short of 1.
+            return self.node("HardSigmoid", self.name(first.args[1]), alpha=3e38, beta=0.0)
+        (addend,) = (arg for arg in second.args if arg is not first)
+        if first.op == "matmul":
+            return self._gemm(first, self.name(addend))
+        return self._windowed(first, *map(self.name, first.args), self.name(ir.reshape(addend, [-1])))
+
+    def _gemm(self, product: Value, *addend: str) -> str:
+        a, b = product.args
+        factors = (self.name(factor.args[0] if factor.op == "permute" else factor) for factor in (a, b))
+        return self.node("Gemm", *factors, *addend, transA=int(a.op == "permute"), transB=int(b.op == "permute"))
+
     def _write(self, value: Value) -> str:
+        if first := next((arg for arg in value.args if arg in self.fused), None):
+            return self._write_pair(first, value)
+        if value.op == "matmul" and value.rank == 2:
+            return self._gemm(value)
         op, attrs, args = value.op, value.attrs, [self.name(arg) for arg in value.args]
         if op in _PLAIN:
             return self.node(_PLAIN[op], *args)
@@ -125,6 +168,8 @@ class _Writer:
                 return self.node(f"Reduce{op.capitalize()}", *args, self.constant(attrs["axes"]))
             case "cumsum":
                 return self.node("CumSum", *args, self.constant(attrs["axis"]))
+            case "conv" | "conv_input_grad" | "max_pool":
+                return self._windowed(value, *args)
             case "matmul":
                 return self.node("MatMul", *args)
             case "scatter":

@@ -1,0 +1,15 @@
+"""A graph as an ONNX model of standard operators, for the stock ONNX Runtime on any platform."""
+
+from exporters.backends.onnx.convolution import choose_kernels
+from exporters.backends.onnx.writer import write_model
+from exporters.ir import Graph
+from exporters.lowering import algebra, passes
+from exporters.lowering.transposes import settle_transposes
+
+SUFFIX = ".onnx"
+
+
+def emit(graph: Graph, max_batch: int) -> bytes:
+    graph = algebra.merge_products(algebra.pool_before_relu(graph))
+    graph = graph.rewrite(passes.RULES | choose_kernels(graph, max_batch))
+    return write_model(settle_transposes(algebra.scale_before_product(graph, max_batch), max_batch))

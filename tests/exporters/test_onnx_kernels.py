@@ -1,0 +1,42 @@
+"""Large convolutions go to ONNX Runtime's own kernels. Here small ones do too, so that any setting is quick to try."""
+
+from unittest.mock import patch
+
+import onnx
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from exporters.backends.onnx import convolution
+from tests.support.compiling import Lambda, assert_trains_as_pytorch, normal
+
+
+def operators(bundle):
+    return [node.op_type for node in onnx.load_from_string(bytes(bundle.read("train.onnx"))).graph.node]
+
+
+@settings(max_examples=20)
+@given(st.data())
+def test_any_convolution(data):
+    rank, groups, is_transposed = (data.draw(st.sampled_from(each)) for each in ([2, 1, 3], [1, 2], [False, True]))
+    kernel, stride, padding, dilation, size = (
+        data.draw(st.tuples(*[st.integers(low, high)] * rank)) for low, high in [(1, 3), (1, 3), (0, 2), (1, 2), (5, 7)]
+    )
+    assume(max(kernel) > 1)
+    more = {"output_padding": [data.draw(st.integers(0, max(pair) - 1)) for pair in zip(stride, dilation, strict=True)]}
+    torch.manual_seed(0)
+    layer = getattr(nn, f"Conv{'Transpose' * is_transposed}{rank}d")(
+        4, 6, kernel, stride, padding, dilation=dilation, groups=groups, **more if is_transposed else {}
+    )
+    model = Lambda(lambda m, x: m.layer(x + m.shift), layer=layer, shift=nn.Parameter(torch.zeros(4, *size)))
+    with patch.object(convolution, "_MAX_PATCHES", 0):
+        bundle = assert_trains_as_pytorch(model, normal(4, *size), lr=1.0, rows=(3, 1), engines=["onnx"])
+    assert {"Conv", "ConvTranspose"} <= set(operators(bundle))
+
+
+def test_a_recurrent_weights_gradient_is_one_product():
+    torch.manual_seed(0)
+    model = Lambda(lambda m, x: m.rnn(x)[0][:, -1], rnn=nn.RNN(2, 3, batch_first=True))
+    few, many = (assert_trains_as_pytorch(model, normal(steps, 2), engines=["onnx"]) for steps in (4, 8))
+    assert operators(many).count("Gemm") - operators(few).count("Gemm") == 4 * 2  # One forwards and one backwards.
