@@ -20,6 +20,7 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, to_json
 
 from device_runtime.bundle.archive import Bundle
+from device_runtime.distribution import FOLDERS
 from device_runtime.errors import BundleError
 from device_runtime.files import write_atomically
 from host.home import cache_folder
@@ -33,7 +34,7 @@ _UNSEEN_INPUTS = re.compile(rb"\b(environ|getenv|argv|safetensors|h5py|pyarrow|s
 
 _PACKAGES = [*site.getsitepackages(), site.getusersitepackages()]
 _INSTALLED = (*_PACKAGES, sysconfig.get_path("stdlib"), "/proc/", "/sys/", "/dev/")
-_OURS = tuple(str(Path(__file__).parents[1] / name) for name in ("device_runtime", "edge_sdk", "exporters", "host"))
+_OURS = tuple(map(str, FOLDERS))
 
 
 def store(compile_into: Callable[[Path], None]) -> Bundle:

@@ -3,13 +3,14 @@
 import hashlib
 import json
 import mmap
+import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
@@ -36,6 +37,7 @@ MAX_MANIFEST_BYTES = 16 << 20
 MAX_FILES = 64
 
 _ALIGNMENT = 64
+_CHECKSUM_BYTES = 8  # The zip's comment, which ends the file: the CRC-32 of all before it, in hex.
 _LOCAL_HEADER = struct.Struct("<26xHH")  # The fixed part, ending in the lengths of the name and the extra field.
 _ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError, struct.error)
 
@@ -51,8 +53,9 @@ class Bundle:
                 self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
                 with zipfile.ZipFile(file) as archive:
                     self._members = self._index(archive.infolist())
-                    self.manifest = self._verify_manifest(signer)
-                    self._verify_files(archive)
+                self.manifest = self._verify_manifest(signer)
+                self._verify_files(file)
+                self._verify_checksum(file)
         except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
             raise BundleError(f"cannot read {self.path}: {error.strerror}; check the path") from error
         except (*_ZIP_FAULTS, OSError) as error:
@@ -65,7 +68,10 @@ class Bundle:
 
     @property
     def train_config(self) -> dict[str, Any]:
-        return json.loads(bytes(self.read(TRAIN_CONFIG)))
+        try:
+            return json.loads(bytes(self.read(TRAIN_CONFIG)))
+        except (RecursionError, ValueError) as error:
+            raise self._damaged(f"{TRAIN_CONFIG} is not JSON") from error
 
     @cached_property
     def starting_weights(self) -> Tensors:
@@ -91,9 +97,7 @@ class Bundle:
     def read(self, name: str) -> bytes | memoryview:
         if name not in self._members:
             raise self._damaged(f"it has no {name}")
-        member = self._members[name]
-        start = member.header_offset + _LOCAL_HEADER.size
-        start += sum(_LOCAL_HEADER.unpack_from(self._map, member.header_offset))
+        member, start = self._members[name], self._start_of(name)
         packed = memoryview(self._map)[start : start + member.compress_size]
         if member.compress_type == zipfile.ZIP_STORED:
             return packed
@@ -104,6 +108,10 @@ class Bundle:
             return tensors.decode(self.read(name))
         except ValueError as error:
             raise self._damaged(f"{name} is unreadable ({error})") from error
+
+    def _start_of(self, name: str) -> int:
+        header = self._members[name].header_offset
+        return header + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack_from(self._map, header))
 
     def _index(self, members: list[zipfile.ZipInfo]) -> dict[str, zipfile.ZipInfo]:
         if len(members) > MAX_FILES or sum(member.file_size for member in members) > MAX_UNPACKED_BYTES:
@@ -138,27 +146,53 @@ class Bundle:
         except ValidationError as error:
             raise BundleError(f"{self.path} needs a newer release: in {MANIFEST}, {explain(error)}") from error
 
-    def _verify_files(self, archive: zipfile.ZipFile) -> None:
+    def _verify_files(self, file: BinaryIO) -> None:
         if strays := self._members.keys() ^ {MANIFEST, SIGNATURE, *self.manifest.files}:
             raise self._damaged(f"its files differ from its manifest in {min(strays)}")
         for name, expected in self.manifest.files.items():
-            digest = hashlib.sha256()
-            with archive.open(name) as file:  # Streamed, since reading the map would make all of it resident.
-                while chunk := file.read(1 << 20):
-                    digest.update(chunk)
+            member, digest = self._members[name], hashlib.sha256()
+            is_stored = member.compress_type == zipfile.ZIP_STORED
+            for chunk in _chunks(file, self._start_of(name), member.file_size) if is_stored else [self.read(name)]:
+                digest.update(chunk)
             if digest.hexdigest() != expected:
                 raise self._damaged(f"{name} does not match its hash")
 
+    def _verify_checksum(self, file: BinaryIO) -> None:
+        """The signature covers all that has meaning. This covers the rest: the zip's own headers and padding."""
+        if _checksum(file, len(self._map) - _CHECKSUM_BYTES) != self._map[-_CHECKSUM_BYTES:]:
+            raise self._damaged("its checksum is wrong, or it was zipped again")
+
     def _damaged(self, reason: str) -> BundleError:
         return BundleError(f"{self.path} is truncated or altered: {reason}; package it again, or fetch a fresh copy")
+
+
+def _chunks(file: BinaryIO, start: int, size: int) -> Iterator[bytes]:
+    """From the file, since reading the map would make all of it resident."""
+    file.seek(start)
+    while chunk := file.read(min(size, 1 << 20)):
+        size -= len(chunk)
+        yield chunk
+
+
+def _checksum(file: BinaryIO, size: int) -> bytes:
+    crc = 0
+    for chunk in _chunks(file, 0, size):
+        crc = zlib.crc32(chunk, crc)
+    return b"%08x" % crc
 
 
 def write_bundle(path: Path, manifest: Manifest, files: Mapping[str, bytes], key: Ed25519PrivateKey) -> None:
     """Hash `files` into the manifest, sign it, and write everything. The same inputs give the same bytes."""
     hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     text = manifest.replace(signer=key.public_key().public_bytes_raw().hex(), files=hashes).model_dump_json().encode()
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, content in {MANIFEST: text, SIGNATURE: key.sign(text), **files}.items():
+    with replacing(path) as file:
+        _write_zip(file, {MANIFEST: text, SIGNATURE: key.sign(text), **files})
+
+
+def _write_zip(file: BinaryIO, files: Mapping[str, bytes]) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.comment = bytes(_CHECKSUM_BYTES)
+        for name, content in files.items():
             member = zipfile.ZipInfo(name)
             member.external_attr = 0o644 << 16
             if name.endswith(".safetensors"):  # Stored and aligned, to be mapped in place.
@@ -168,3 +202,7 @@ def write_bundle(path: Path, manifest: Manifest, files: Mapping[str, bytes], key
             else:
                 member.compress_type = zipfile.ZIP_DEFLATED
             archive.writestr(member, content)
+    end = file.seek(-_CHECKSUM_BYTES, os.SEEK_END)
+    checksum = _checksum(file, end)
+    file.seek(end)
+    file.write(checksum)

@@ -23,6 +23,7 @@ from device_runtime.pipeline.interfaces import (
     Signal,
     Transform,
 )
+from device_runtime.pipeline.steps import stop_if_aborted
 from device_runtime.tensors import Array
 
 DEFAULT_LR = 0.01
@@ -130,6 +131,7 @@ def _read_stage(name: str, stage: Any) -> list[Transform]:
 def _apply(transforms: Sequence[Transform], batch: Batch, ctx: Context, abort_signal: Signal) -> Batch:
     for transform in transforms:
         before, batch = batch, transform.transform(batch, ctx, abort_signal)
+        stop_if_aborted(abort_signal)
         if not isinstance(batch, Batch):
             raise ConfigError(f"{type(transform).__name__}.transform() returned {batch!r:.60}; return a Batch")
         # NVFlare's batches have no predictions, so a transform written for it would drop them.

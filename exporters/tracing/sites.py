@@ -11,9 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from device_runtime.distribution import FOLDERS
+
 _NOT_THE_USERS = (
     str(Path(torch.__file__).parent),
-    *(str(Path(__file__).parents[2] / package) for package in ("exporters", "host", "edge_sdk", "device_runtime")),
+    *map(str, FOLDERS),
     str(Path(sysconfig.get_path("stdlib")) / "contextlib.py"),
 )
 

@@ -1,12 +1,11 @@
 import json
 import zipfile
+import zlib
 
 import numpy as np
 import pytest
 import safetensors.numpy
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 
 from device_runtime import tensors
@@ -33,8 +32,11 @@ def contents(bundle):
 
 def rezipped(path, files):
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as file:
+        file.comment = bytes(8)
         for name, content in files.items():
             file.writestr(name, content)
+    body = path.read_bytes()[:-8]
+    path.write_bytes(body + b"%08x" % zlib.crc32(body))
     return path
 
 
@@ -55,19 +57,15 @@ def test_standard_tools_read_it_and_its_tensors_are_aligned(bundle):
     assert start % 64 == 0
 
 
-@given(st.data())
-def test_damage_is_refused_or_changes_nothing(bundle, tmp_path, data):
-    whole = bytearray(bundle.path.read_bytes())
-    place = data.draw(st.integers(0, len(whole) - 1))
-    if data.draw(st.booleans()):
-        del whole[place:]
-    else:
-        whole[place] ^= data.draw(st.integers(1, 255))
-    (path := tmp_path / f"{place}-{len(whole)}-{sum(whole)}.edge").write_bytes(whole)
-    try:
-        assert contents(Bundle(path)) == contents(bundle)  # A zip's dates and padding mean nothing.
-    except BundleError as error:
-        assert str(path) in str(error)
+def test_a_change_to_any_byte_is_refused_and_so_is_a_cut(bundle, tmp_path):
+    whole, path = bundle.path.read_bytes(), tmp_path / "damaged.edge"
+    for place in range(len(whole)):
+        flipped = whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :]
+        for damaged in [flipped] if place % 50 else [flipped, whole[:place]]:
+            path.unlink(missing_ok=True)
+            path.write_bytes(damaged)
+            with pytest.raises(BundleError, match=r"damaged\.edge is truncated or altered"):
+                Bundle(path)
 
 
 @pytest.mark.parametrize(
