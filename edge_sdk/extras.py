@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from device_runtime.errors import EdgeError
 
-HOST_MODULES = ("torch", "onnx", "cloudpickle", "filelock", "jinja2", "platformdirs", "sklearn", "yaml")
+HOST_MODULES = ("torch", "onnx", "executorch", "cloudpickle", "filelock", "jinja2", "platformdirs", "sklearn", "yaml")
 
 
 def require_host() -> None:

@@ -1,4 +1,4 @@
 """Stock inference runtimes, and the slot filling that makes them train."""
 
-ENGINES = ("onnx",)
+ENGINES = ("onnx", "executorch")
 """Each has a module here, whose `load(program)` gives a `Session`."""

@@ -1,0 +1,90 @@
+"""The bytes of a `.pte` file, made by the `flatc` and the schemas that ExecuTorch ships.
+
+Its Python serializers would take seconds to import, and would start `flatc` once for every delegate.
+"""
+
+import json
+import struct
+import subprocess
+import tempfile
+from collections.abc import Iterable, Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, NamedTuple
+
+Table = dict[str, Any]
+"""A FlatBuffers table, as its JSON."""
+
+ALIGNMENT = 64
+
+_PROGRAM_SCHEMA = "schema/program.fbs"
+_XNNPACK_SCHEMA = "backends/xnnpack/serialization/schema.fbs"
+_FILES_PER_CALL = 2000  # Windows limits the length of a command.
+
+
+class Delegate(NamedTuple):
+    graph: Table
+    constants: Sequence[bytes]
+    """The graph numbers these from 1."""
+
+
+def union(field: str, kind: str, /, **table: Any) -> Table:
+    return {f"{field}_type": kind, field: table}
+
+
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def pack(plan: Table, constants: Sequence[bytes], delegates: Sequence[Delegate]) -> bytes:
+    """A program of one method, whose `plan` numbers the constants from 1 and the delegates from 0."""
+    constant_data, constant_places = _joined([b"", *constants])
+    data, segments = _joined([constant_data, *_payloads(delegates)])
+    references = [
+        {"id": "XnnpackBackend", "processed": {"location": "SEGMENT", "index": index}, "compile_specs": []}
+        for index in range(1, len(segments))
+    ]
+    program = {
+        "execution_plan": [plan | {"delegates": references}],
+        "constant_buffer": [],
+        "backend_delegate_data": [],
+        "segments": segments,
+        "constant_segment": {"segment_index": 0, "offsets": [place["offset"] for place in constant_places]},
+    }
+    (body,) = _compile(_PROGRAM_SCHEMA, [program])
+    # The header that locates the segments goes inside the flatbuffer, between its identifier and its tables.
+    size, (root, identifier) = len(body) + ALIGNMENT, struct.unpack_from("<I4s", body)
+    header = _padded(struct.pack("<4sIQQQ", b"eh00", 32, size, aligned(size), len(data)))
+    return _padded(struct.pack("<I4s", root + ALIGNMENT, identifier) + header + body[8:]) + data
+
+
+def _payloads(delegates: Sequence[Delegate]) -> Iterable[bytes]:
+    stores = [_joined([b"", *delegate.constants]) for delegate in delegates]
+    graphs = [each.graph | {"constant_data": places} for each, (_, places) in zip(delegates, stores, strict=True)]
+    for body, (data, _) in zip(_compile(_XNNPACK_SCHEMA, graphs), stores, strict=True):
+        header = struct.pack("<4x4sHIIIQ", b"XH00", 30, ALIGNMENT, len(body), ALIGNMENT + aligned(len(body)), len(data))
+        yield _padded(header) + _padded(body) + data
+
+
+def _padded(data: bytes) -> bytes:
+    return data.ljust(aligned(len(data)), b"\0")
+
+
+def _joined(parts: Iterable[bytes]) -> tuple[bytes, list[Table]]:
+    """The parts end to end, each aligned, and where each lies."""
+    data, places = bytearray(), []
+    for part in parts:
+        places.append({"offset": len(data), "size": len(part)})
+        data += _padded(part)
+    return bytes(data), places
+
+
+def _compile(schema: str, tables: Sequence[Table]) -> list[bytes]:
+    library, names = files("executorch"), [f"{index}.json" for index in range(len(tables))]
+    command = [str(library / "data/bin/flatc"), "--binary", "--no-warnings", "-o", "out", str(library / schema)]
+    with tempfile.TemporaryDirectory(prefix="edge-sdk-") as folder:
+        for name, table in zip(names, tables, strict=True):
+            Path(folder, name).write_text(json.dumps(table))
+        for start in range(0, len(names), _FILES_PER_CALL):
+            subprocess.run([*command, *names[start : start + _FILES_PER_CALL]], cwd=folder, check=True)
+        return [path.read_bytes() for path in sorted(Path(folder).glob("out/*"), key=lambda path: int(path.stem))]

@@ -1,0 +1,174 @@
+"""Convolutions with many channels, laid out as `[batch, *space, channel]`.
+
+Their patches are then the left side of a product, which XNNPACK reads without copying. With few channels the runs of
+memory would be too short, and the general rules, which put the batch last, are quicker.
+"""
+
+import math
+from dataclasses import replace
+
+from exporters import ir
+from exporters.ir import Value
+from exporters.ir.graph import Rule
+from exporters.ir.spatial import Window, Windows, counts, sizes, taps
+from exporters.lowering import passes
+from exporters.lowering.windows import unfold, unfold_apart
+
+_MANY_CHANNELS = 16
+_MAX_DEPTHWISE_TAPS = 49
+
+
+def channels_last(x: Value) -> Value:
+    return ir.move_axis(x, 1, -1)
+
+
+def channels_first(x: Value) -> Value:
+    return ir.move_axis(x, -1, 1)
+
+
+def _pixels(x: Value) -> Value:
+    """From `[batch, *space, channel]` to `[batch, pixel, channel]`."""
+    return ir.reshape(x, (x.shape[0], -1, x.shape[-1]))
+
+
+def _image(pixels: Value, node: Value) -> Value:
+    return channels_first(ir.reshape(pixels, channels_last(node).shape))
+
+
+def _with_zero(pixels: Value) -> Value:
+    """One more pixel, of zeros, for indices that point at nothing."""
+    return ir.pad(pixels, 1, 0, 1)
+
+
+def _take(pixels: Value, index: Value) -> Value:
+    return ir.take(pixels, ir.reshape(index, [-1]), 1)
+
+
+def _is_pointwise(windows: Windows) -> bool:
+    return all(each.kernel == each.stride == 1 and not each.padding and not each.overhang for each in windows)
+
+
+def _patches(x: Value, windows: Windows) -> Value:
+    """`[batch, position, tap and channel]`."""
+    pixels = _pixels(channels_last(x))
+    if _is_pointwise(windows):
+        return pixels
+    numbers = ir.reshape(ir.arange(pixels.shape[1]), (1, *sizes(windows), 1))
+    index = ir.transpose(ir.reshape(unfold(numbers, windows, fill=numbers.size), (taps(windows), -1)))
+    if any(window.padding > 0 or window.overhang > 0 for window in windows):
+        pixels = _with_zero(pixels)
+    return ir.reshape(_take(pixels, index), (x.shape[0], index.shape[0], -1))
+
+
+def _viewers(window: Window, period: int, nowhere: int) -> tuple[Value, Value]:
+    """`[viewer, element]`: every `period`th tap that may see an element, and the position from which it does."""
+    place = ir.arange(window.size) + window.padding
+    first = place - ir.elementwise("div", place, period) * period
+    tap = ir.unsqueeze(ir.arange(math.ceil(window.kernel / period)) * period, 1) + first
+    start = place - tap * window.dilation
+    position = ir.elementwise("div", start, window.stride)
+    sees = ir.elementwise("equal", position * window.stride, start)
+    for condition in tap < window.kernel, position >= 0, position < window.count:
+        sees = ir.elementwise("and", sees, condition)
+    return tap, ir.where(sees, position, nowhere)
+
+
+def _sources(windows: Windows, periods: list[int]) -> Value:
+    """`[viewer, pixel]`: where, among all taps of all positions, each share of a pixel's gradient lies."""
+    positions, index = math.prod(counts(windows)), ir.constant([[0]])
+    for axis, (window, period) in enumerate(zip(windows, periods, strict=True)):
+        (tap, position), later = _viewers(window, period, positions), windows[axis + 1 :]
+        offset = position * (math.prod(counts(later)) * taps(windows)) + tap * taps(later)
+        index = ir.reshape(index, (index.shape[0], 1, -1, 1)) + ir.reshape(offset, (1, -1, 1, window.size))
+        index = ir.reshape(index, (index.shape[0] * index.shape[1], -1))
+    return ir.elementwise("minimum", index, positions * taps(windows))
+
+
+def _filters(weight: Value) -> Value:
+    """`[output, tap and channel]`."""
+    return ir.reshape(channels_last(weight), (weight.shape[0], -1))
+
+
+def _conv(node: Value) -> Value:
+    x, weight = node.args
+    patches = _patches(x, node.attrs["windows"])
+    return _image(ir.matmul(ir.reshape(patches, (-1, patches.shape[-1])), ir.transpose(_filters(weight))), node)
+
+
+def _conv_weight_grad(node: Value) -> Value:
+    grad, patches = _pixels(channels_last(node.args[0])), _patches(node.args[1], node.attrs["windows"])
+    if grad.shape[1] < 2 * grad.shape[2]:  # A product for each example stays in cache, but only a long one pays.
+        grad, patches = (ir.reshape(x, (1, -1, x.shape[-1])) for x in (grad, patches))
+    return _image(ir.total(ir.matmul(ir.transpose(grad), patches), [0]), node)
+
+
+def _conv_input_grad(node: Value) -> Value:
+    (grad, weight), windows = node.args, node.attrs["windows"]
+    grad, (batch, channels, *_) = _pixels(channels_last(grad)), node.shape
+    if _is_pointwise(windows):
+        return _image(ir.matmul(ir.reshape(grad, (-1, grad.shape[-1])), _filters(weight)), node)
+    shares = ir.matmul(ir.reshape(_with_zero(grad), (-1, grad.shape[-1])), _filters(weight))
+    sources = _sources(windows, [window.stride if window.dilation == 1 else 1 for window in windows])
+    gathered = _take(ir.reshape(shares, (batch, -1, channels)), sources)
+    return _image(ir.total(ir.reshape(gathered, (batch, sources.shape[0], -1)), [1]), node)
+
+
+def _weighted(parts: list[Value], weight: Value) -> Value:
+    rows = ir.transpose(ir.reshape(weight, (weight.shape[0], -1)))
+    first, *others = (part * ir.select(rows, 0, tap) for tap, part in enumerate(parts))
+    return sum(others, first)
+
+
+def _depthwise(node: Value) -> Value:
+    x, weight = node.args
+    return _image(_weighted(unfold_apart(channels_last(x), node.attrs["windows"]), weight), node)
+
+
+def _depthwise_weight_grad(node: Value) -> Value:
+    grad, seen = channels_last(node.args[0]), unfold_apart(channels_last(node.args[1]), node.attrs["windows"])
+    return ir.reshape(ir.stack([ir.total(grad * part, range(grad.rank - 1)) for part in seen], -1), node.shape)
+
+
+def _depthwise_input_grad(node: Value) -> Value:
+    (grad, weight), windows = node.args, node.attrs["windows"]
+    grad = _with_zero(_pixels(channels_last(grad)))
+    positions = ir.elementwise("div", _sources(windows, [1] * len(windows)), taps(windows))
+    return _image(_weighted([_take(grad, ir.select(positions, 0, tap)) for tap in range(taps(windows))], weight), node)
+
+
+def _convolution(dense: Rule, depthwise: Rule) -> Rule:
+    def rule(node: Value) -> Value | None:
+        outputs, inputs, *_ = node.shape if node.op == "conv_weight_grad" else node.args[1].shape
+        groups, size = node.attrs["groups"], taps(node.attrs["windows"])
+        if outputs >= _MANY_CHANNELS:
+            # A first layer has few inputs, but if its patches are small they cost less than moving its output.
+            if groups == 1 and (inputs >= _MANY_CHANNELS or inputs * size <= 2 * outputs):
+                return dense(node)
+            if groups == outputs and inputs == 1 and size <= _MAX_DEPTHWISE_TAPS:
+                return depthwise(node)
+        return passes.RULES[node.op](node)
+
+    return rule
+
+
+def _held(x: Value) -> Value:
+    """`x`, moved here and now if its channels are not last. The move would otherwise drift into all that follows."""
+    moved = channels_last(x)
+    return channels_first(Value("hold", (moved,), moved.shape, moved.dtype)) if moved.op == "permute" else x
+
+
+def _keep_layout(node: Value) -> Value | None:
+    """The general rules put the batch last. With batch and channel swapped, they leave the channels last."""
+    x, rule = node.args[-1], passes.RULES[node.op]
+    if x.rank < 3 or x.shape[1] < _MANY_CHANNELS or channels_last(x).op == "permute":
+        return rule(node)
+    order = (1, 0, *range(2, node.rank))
+    args, shape = tuple(ir.permute(_held(arg), order) for arg in node.args), ir.permute(node, order).shape
+    return (result := rule(replace(node, args=args, shape=shape))) and ir.permute(result, order)
+
+
+RULES: dict[str, Rule] = dict.fromkeys(passes.RULES, _keep_layout) | {
+    "conv": _convolution(_conv, _depthwise),
+    "conv_input_grad": _convolution(_conv_input_grad, _depthwise_input_grad),
+    "conv_weight_grad": _convolution(_conv_weight_grad, _depthwise_weight_grad),
+}

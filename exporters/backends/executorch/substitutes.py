@@ -1,0 +1,118 @@
+"""Operations rewritten as others that XNNPACK has, or in the one form that a quick kernel takes.
+
+Transposes are settled by now, so these rules build some nodes directly, where the functions of `ir` would move them.
+"""
+
+import math
+
+from exporters import ir
+from exporters.ir import Graph, Shape, Value
+
+_FINITE = 1e30  # A difference from a number under this never overflows to a wrong sign or comes to NaN.
+
+
+def apply(graph: Graph) -> Graph:
+    def visit(node: Value, args: tuple[Value, ...]) -> Value:
+        node = node.on(args)
+        rule = _RULES.get(node.op)
+        return (rule and rule(node)) or node
+
+    return graph.map(visit).deduplicate()
+
+
+def _view(x: Value, shape: Shape) -> Value:
+    x = x.args[0] if x.op == "reshape" else x
+    return x if shape == x.shape else Value("reshape", (x,), shape, x.dtype)
+
+
+def _apply(op: str, *operands: ir.Operand) -> Value:
+    args = tuple(x if isinstance(x, Value) else ir.constant(x, "float32") for x in operands)
+    shape = tuple(map(max, zip(*(arg.shape for arg in args if arg.rank), strict=True)))
+    return Value(op, args, shape, "float32")
+
+
+def _ones(*shape: int) -> Value:
+    return Value("full", (), shape, "float32", {"fill": 1.0})
+
+
+def _clamp(x: Value, low: float, high: float) -> Value:
+    return Value("clamp", (x,), x.shape, x.dtype, {"limits": (low, high)})
+
+
+def _exceeds(a: Value, b: Value) -> Value:
+    return _apply("ceil", _clamp(a if ir.uniform(b) == 0 else _apply("sub", a, b), 0, 1))
+
+
+def _mask(test: Value) -> Value:
+    """A condition as ones and zeros. XNNPACK has no comparisons, and the runtime's own take 5 ns an element."""
+    match test.op, test.args:
+        case "less", (a, b) if _has_limit(test):
+            return _exceeds(b, a)
+        case "less_equal", (a, b) if _has_limit(test):
+            return _apply("sub", 1, _exceeds(a, b))
+        case "not", (a,):
+            return _apply("sub", 1, _mask(a))
+        case "and" | "or", (a, b):
+            return _apply("minimum" if test.op == "and" else "maximum", _mask(a), _mask(b))
+    return Value("cast", (test,), test.shape, "float32")
+
+
+def _has_limit(test: Value) -> bool:
+    limits = [limit for limit in map(ir.uniform, test.args) if limit is not None]
+    return test.args[0].dtype == "float32" and any(abs(limit) < _FINITE for limit in limits)
+
+
+def _cast(node: Value) -> Value | None:
+    return _mask(node.args[0]) if (node.args[0].dtype, node.dtype) == ("bool", "float32") else None
+
+
+def _where(node: Value) -> Value | None:
+    """`prelu(-1, x)` is `-x` and `prelu(0, x)` is 0. Unlike a product, it lets no NaN or infinity through a zero."""
+    if node.dtype != "float32":
+        return None
+    mask, result = _mask(node.args[0]), ir.constant(0.0)
+    for selector, branch in (_apply("sub", 0, mask), node.args[1]), (_apply("sub", mask, 1), node.args[2]):
+        if ir.uniform(branch) != 0:
+            result = _apply("sub", result, _apply("prelu", selector, branch))
+    return result if result.shape == node.shape else None
+
+
+def _expand(node: Value) -> Value | None:
+    (x,) = node.args
+    if (fill := ir.uniform(x)) is not None:
+        return Value("full", (), node.shape, node.dtype, {"fill": fill})
+    if node.dtype != "float32":
+        return None
+    return _apply("mul", x, _ones(*(new if old == 1 else 1 for old, new in zip(x.shape, node.shape, strict=True))))
+
+
+def _sum(node: Value) -> Value | None:
+    """One axis at a time, outermost first: the runtime is quick only at adding whole rows, and rounds less so."""
+    if node.dtype != "float32" or not node.args[0].size:
+        return None
+    (x,), shape = node.args, node.args[0].shape
+    for axis in node.attrs["axes"]:
+        outer, count, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+        if inner == 1:
+            x = Value("dense", (_view(x, (outer, count)), _ones(1, count)), (outer, 1), x.dtype, {"transposed": True})
+        else:
+            x = Value("sum", (_view(x, (outer, count, inner)),), (outer, 1, inner), x.dtype, {"axes": (1,)})
+        shape = ir.resized(shape, axis, 1)
+    return _view(x, shape)
+
+
+def _take(node: Value) -> Value:
+    x, index = node.args
+    return _view(ir.take(x, _view(index, (index.size,)), node.attrs["axis"]), node.shape)
+
+
+_RULES = {
+    "cast": _cast,
+    "expand": _expand,
+    "hold": lambda node: node.args[0],
+    "relu": lambda node: _clamp(node.args[0], 0, math.inf),
+    "reshape": lambda node: _view(node.args[0], node.shape),
+    "sum": _sum,
+    "take": _take,
+    "where": _where,
+}
