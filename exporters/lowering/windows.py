@@ -60,6 +60,11 @@ def _seen(window: Window) -> Value:
     return ir.unsqueeze(ir.arange(window.kernel) * window.dilation, 1) + ir.arange(window.count) * window.stride
 
 
+def seen_by(window: Window) -> Value:
+    """`[tap, position, element]`: true where that tap, from that position, sees that element of the input."""
+    return ir.elementwise("equal", ir.unsqueeze(_seen(window), -1), ir.arange(window.size) + window.padding)
+
+
 def fold(patches: Value, windows: Windows) -> Value:
     """The adjoint of `unfold`: each element is the sum of the taps that saw it."""
     if all(window.dilation == 1 and window.kernel == window.stride for window in windows):
@@ -93,7 +98,6 @@ def _fold_axis(x: Value, axis: int, window: Window) -> Value:
             for tap, start in enumerate(starts)
         ]
         return sum(parts[1:], parts[0])
-    elements = ir.unsqueeze(ir.arange(window.size) + window.padding, 1)
-    was_seen = ir.elementwise("equal", elements, ir.reshape(_seen(window), [-1]))
+    was_seen = ir.transpose(ir.reshape(seen_by(window), (-1, window.size)))
     summed = ir.matmul(was_seen, ir.reshape(x, (math.prod(x.shape[:axis]), was_seen.shape[1], -1)))
     return ir.reshape(summed, (*x.shape[:axis], window.size, *x.shape[axis + 2 :]))

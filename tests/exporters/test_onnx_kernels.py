@@ -35,6 +35,15 @@ def test_any_convolution(data):
     assert {"Conv", "ConvTranspose"} <= set(operators(bundle))
 
 
+@settings(max_examples=12)
+@given(*[st.tuples(*[st.integers(low, high)] * 2) for low, high in [(1, 3), (1, 3), (0, 2), (1, 2), (5, 7)]])
+def test_any_depthwise_convolution(kernel, stride, padding, dilation, size):
+    torch.manual_seed(0)
+    layer = nn.Conv2d(3, 3, kernel, stride, padding, dilation, groups=3)
+    model = Lambda(lambda m, x: m.layer(x + m.shift), layer=layer, shift=nn.Parameter(torch.zeros(3, *size)))
+    assert_trains_as_pytorch(model, normal(3, *size), lr=1.0, rows=(3, 1), engines=["onnx"])
+
+
 def test_a_recurrent_weights_gradient_is_one_product():
     torch.manual_seed(0)
     model = Lambda(lambda m, x: m.rnn(x)[0][:, -1], rnn=nn.RNN(2, 3, batch_first=True))

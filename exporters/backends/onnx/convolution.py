@@ -6,12 +6,14 @@ ones are best never written out, which `Conv` and `ConvTranspose` manage by unfo
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from exporters import ir
 from exporters.ir import Graph, Value, spatial
 from exporters.ir.batch import at
 from exporters.ir.graph import Rule
 from exporters.ir.spatial import Window, counts, kernels, taps
+from exporters.lowering import depthwise
 from exporters.lowering.passes import RULES
 
 _MAX_PATCHES = 3 << 18  # Elements: 3 MB.
@@ -23,9 +25,16 @@ def choose_kernels(graph: Graph, rows: int) -> dict[str, Rule]:
     if not any(node.op.endswith("_grad") for node in nodes):
         return {"conv": _keep, "conv_input_grad": _input_grad, "max_pool": _pool}
     # One choice for the whole graph, since the two ways lay tensors out differently.
-    if max((_patches(node, rows) for node in nodes if node.op in _NATIVE), default=0) <= _MAX_PATCHES:
-        return {}
-    return _NATIVE
+    sizes = (_patches(node, rows) for node in nodes if node.op in _NATIVE and not depthwise.suits(node))
+    return dict.fromkeys(_NATIVE, partial(_choose, max(sizes, default=0) > _MAX_PATCHES))
+
+
+def _choose(is_large: bool, node: Value) -> Value | None:
+    if depthwise.suits(node):
+        return depthwise.RULES[node.op](node)
+    # A single tap has no patches to spare, so it stays in the layout that it is given.
+    is_product = taps(node.attrs["windows"]) == 1 and node.args[0].op == "permute"
+    return (_NATIVE if is_large and not is_product else RULES)[node.op](node)
 
 
 def _patches(node: Value, rows: int) -> int:
