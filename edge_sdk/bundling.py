@@ -39,7 +39,7 @@ def bundle_for(job: Job, data: JobData | None, engines: Sequence[str], key: Path
             classes=classes,
             components=load_plugins(job.plugins),
             output=job.model.output,
-            weights=weights and StartingWeights(weights.path, weights.into, weights.skip),
+            weights=StartingWeights(weights.path, weights.into, weights.skip) if weights else None,
             frozen=job.model.frozen,
             seed=job.seed,
         )

@@ -48,7 +48,7 @@ def find_or_store(settings: Any, compile_into: Callable[[Path], None], inputs: S
     """`settings` is all that decides the bundle but for the contents of files. `inputs` count wherever they lie."""
     try:
         # Installing or removing any package changes the time of its folder.
-        key = to_json([settings, str(Path.cwd()), sys.version, [_stamp(path) for path in (*_PACKAGES, *inputs)]])
+        key = to_json([settings, str(Path.cwd()), sys.version, [*map(_stamp, _PACKAGES), *map(_stamp, inputs)]])
     except PydanticSerializationError:
         return store(compile_into)
     entry = cache_folder() / f"{hashlib.sha256(key).hexdigest()[:24]}.json"

@@ -19,6 +19,9 @@ from device_runtime.pipeline.interfaces import Batch
 from device_runtime.schema import Schema, explain
 from device_runtime.tensors import Array, Tensors
 
+Faults = dict[str, str | None]
+"""What is wrong with each of a trial's answers, if anything."""
+
 
 class Expected(Schema):
     sample: tuple[float, ...]
@@ -38,10 +41,10 @@ class Trial(Schema):
 
 class SelfTest(Schema):
     cases: tuple[tuple[Trial, ...], ...]
-    """Each case must pass, and does if any of its trials does.
+    """Each answer of each case must be right in at least one of the case's trials.
 
-    Rounding can tip a ReLU over its kink, which changes a gradient by far more than rounding. That is rare, so it does
-    not happen in every trial, as a wrong rule would.
+    Rounding can tip a ReLU over its kink, which changes a gradient by far more than rounding. That is chance, so it
+    does not spoil the same answer in every trial, as a wrong rule would.
     """
 
 
@@ -69,7 +72,7 @@ def run_self_test(model: CompiledModel, source: Bundle | None = None) -> None:
     source = source or model.bundle
     for case in read_self_test(source).cases:
         answers = (answer(model, source.manifest, source.starting_weights, trial) for trial in case)
-        if fault := first_fault(_fault(given, trial) for given, trial in zip(answers, case, strict=True)):
+        if fault := lasting_fault(_faults(given, trial) for given, trial in zip(answers, case, strict=True)):
             raise BundleError(f"{source.path} fails its self-test on {model.engine}: {fault}; try another engine")
 
 
@@ -95,7 +98,11 @@ def sample(array: Array, count: int) -> Array:
 
 
 def root_mean_square(array: Array) -> float:
-    return float(np.sqrt(np.mean(np.square(array, dtype=np.float64)))) if array.size else 0.0
+    return (
+        float(np.sqrt(np.einsum("i,i", flat := array.ravel(), flat, dtype=np.float64) / array.size))
+        if array.size
+        else 0.0
+    )
 
 
 def disagreement(name: str, given: Array, expected: Array, tolerance: float) -> str | None:
@@ -107,19 +114,18 @@ def disagreement(name: str, given: Array, expected: Array, tolerance: float) -> 
     return f"it is off by {error:.2g} in the {name}, where rounding explains {tolerance:.2g}"
 
 
-def first_fault(faults: Iterable[str | None]) -> str | None:
-    """None as soon as any trial has no fault."""
-    seen = []
-    for fault in faults:
-        if fault is None:
+def lasting_fault(trials: Iterable[Faults]) -> str | None:
+    """Of an answer that is wrong in every trial. It reads no more trials than it must."""
+    lasting: Faults | None = None
+    for faults in trials:
+        lasting = {name: fault for name, fault in (lasting or faults).items() if fault and faults.get(name, fault)}
+        if not lasting:
             return None
-        seen.append(fault)
-    return seen[0] if seen else "it has no trial"
+    return next(iter(lasting.values())) if lasting else "it has no trial"
 
 
-def _fault(answers: Tensors, trial: Trial) -> str | None:
-    for name, expected in trial.expected.items():
-        given = sample(answers.get(name, np.empty(0)), len(expected.sample))
-        if fault := disagreement(name, given, np.array(expected.sample), expected.tolerance):
-            return fault
-    return None
+def _faults(answers: Tensors, trial: Trial) -> Faults:
+    return {
+        name: disagreement(name, sample(answers.get(name, np.empty(0)), len(e.sample)), np.array(e.sample), e.tolerance)
+        for name, e in trial.expected.items()
+    }

@@ -11,7 +11,7 @@ import torch
 
 from device_runtime.bundle import synthetic
 from device_runtime.bundle.archive import Bundle
-from device_runtime.bundle.self_test import Trial, disagreement, first_fault, read_self_test, root_mean_square, sample
+from device_runtime.bundle.self_test import Trial, disagreement, lasting_fault, read_self_test, root_mean_square, sample
 from device_runtime.tensors import Array, Tensors
 from exporters.formats.interpreter import interpret
 from exporters.formats.prediction import Prediction, load, unusable
@@ -31,7 +31,7 @@ class Reference:
         self._bundle = bundle
         cases = read_self_test(bundle).cases
         try:
-            faults = (first_fault(map(self._fault, case)) for case in cases)
+            faults = (lasting_fault({"predictions": self._fault(trial)} for trial in case) for case in cases)
             fault = next(filter(None, faults), None) if cases else "there is no self-test to hold it against"
         except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             fault = f"PyTorch cannot run it ({str(error).splitlines()[0]:.200})"

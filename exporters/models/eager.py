@@ -1,6 +1,7 @@
 """The recipe run by PyTorch itself, behind the interface of a compiled model: the answer that programs must give."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from device_runtime.pipeline.interfaces import Batch
 from device_runtime.tensors import Tensors
 from exporters.models.recipe import Recipe, plain_kernels
 from exporters.tracing.draws import GivenDraws
+from exporters.tracing.packing import drops_out_between_layers, padded
 
 
 class EagerModel:
@@ -58,5 +60,9 @@ def _score(
     inputs = batch.get_input()
     arrays = inputs if isinstance(inputs, Mapping) else dict.fromkeys(recipe.network.features, inputs)
     features = {name: torch.tensor(arrays[name]) for name in recipe.network.features}
-    with GivenDraws(lambda shape: torch.from_numpy(draws.random(tuple(shape), np.float32))):
+    module = recipe.network.module
+    with (
+        GivenDraws(lambda shape: torch.from_numpy(draws.random(tuple(shape), np.float32))),
+        padded(module) if drops_out_between_layers(module) else nullcontext(),
+    ):
         return recipe.score(tensors, features, torch.tensor(batch.get_label()))

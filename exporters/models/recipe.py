@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -45,10 +45,19 @@ class Network:
         return names
 
     def predict(self, tensors: dict[str, Tensor], features: Mapping[str, Tensor]) -> Tensor:
-        """Run on `tensors` in place of the module's own. A buffer that it assigns anew is replaced in `tensors`."""
+        return self.run(tensors, features)[1]
+
+    def run(self, tensors: dict[str, Tensor], features: Mapping[str, Tensor]) -> tuple[Any, Tensor]:
+        """All that the model returns, and the prediction among it.
+
+        It runs on `tensors` in place of the module's own. A buffer that it assigns anew is replaced in `tensors`.
+        """
         by_name = set(features) <= set(inspect.signature(self.module.forward).parameters)
         args, kwargs = ((), dict(features)) if by_name else (tuple(features.values()), {})
-        return self._pick(torch.func.functional_call(self.module, tensors, args, kwargs))
+        outputs = torch.func.functional_call(self.module, tensors, args, kwargs)
+        picked = self._pick(outputs)
+        is_squeezed = len(next(iter(features.values()))) == 1 and picked.shape[:1] != (1,)  # By a bare `.squeeze()`.
+        return outputs, picked.unsqueeze(0) if is_squeezed else picked
 
     def _pick(self, outputs: Any) -> Tensor:
         if isinstance(outputs, Tensor):
@@ -79,12 +88,18 @@ class Recipe:
     loss: nn.Module
     make_optimizer: MakeOptimizer
     max_grad_norm: float | None = None
+    loss_takes: Literal["outputs", "predictions", "classes first"] = "classes first"
+    """All that the model returns; the prediction as it is; or the prediction with its classes on axis 1."""
 
     def score(self, tensors: dict[str, Tensor], features: Mapping[str, Tensor], label: Tensor) -> tuple[Tensor, Tensor]:
         """The loss and the predictions."""
-        predictions = self.network.predict(tensors, features)
-        scores = predictions
-        if self.label.kind in ("index", "distribution") and self.label.class_axis != 1:
+        outputs, predictions = self.network.run(tensors, features)
+        scores = outputs if self.loss_takes == "outputs" else predictions
+        if (
+            self.loss_takes == "classes first"
+            and self.label.kind in ("index", "distribution")
+            and self.label.class_axis != 1
+        ):
             scores = predictions.movedim(self.label.class_axis, 1)
             label = label.movedim(self.label.class_axis, 1) if self.label.kind == "distribution" else label
         loss = self.loss(scores, label)

@@ -28,15 +28,42 @@ def _dropout(draw: Draw, x: Tensor, p: float, train: bool | None) -> tuple[Tenso
     return x * kept * (1 / (1 - p) if p < 1 else 0.0), kept
 
 
+def _gaussian(draw: Draw, mean: Any = 0.0, std: Any = 1.0, size: Sequence[int] | None = None, **_: Any) -> Tensor:
+    shapes = (each.shape for each in (mean, std) if isinstance(each, Tensor))
+    return _normal(draw, torch.broadcast_shapes(*shapes) if size is None else size) * std + mean
+
+
+def _integers(draw: Draw, *limits_and_size: Any, **_: Any) -> Tensor:
+    low, high, size = (0, *limits_and_size)[-3:]
+    return (draw(size) * (high - low)).long() + low
+
+
+def _exponential(draw: Draw, shape: Sequence[int]) -> Tensor:
+    """Above zero, since the Gumbel trick takes its logarithm."""
+    return -(1 - draw(shape)).log() + 1e-20
+
+
+def _multinomial(draw: Draw, shares: Tensor, count: int, replacement: bool = False, **_: Any) -> Tensor:
+    """The first to arrive of a race in which each runs at its own share."""
+    if replacement:
+        return (shares.unsqueeze(-2) / _exponential(draw, (*shares.shape[:-1], count, shares.shape[-1]))).argmax(-1)
+    return (shares / _exponential(draw, shares.shape)).topk(count).indices
+
+
 RANDOM: dict[str, Callable[..., Any]] = {
     "bernoulli": _bernoulli,
     "bernoulli_": lambda draw, x, p=0.5, **_: x.copy_(_bernoulli(draw, x, p)),
+    "exponential_": lambda draw, x, rate=1.0, **_: x.copy_(_exponential(draw, x.shape) / rate),
+    "multinomial": _multinomial,
     "native_dropout": _dropout,
+    "normal": _gaussian,
     "normal_": lambda draw, x, mean=0.0, std=1.0, **_: x.copy_(_normal(draw, x.shape) * std + mean),
     "rand": lambda draw, size, **_: draw(size),
     "rand_like": lambda draw, x, **_: draw(x.shape),
+    "randint": _integers,
     "randn": lambda draw, size, **_: _normal(draw, size),
     "randn_like": lambda draw, x, **_: _normal(draw, x.shape),
+    "randperm": lambda draw, size, **_: draw((size,)).argsort(stable=True),
     "uniform_": lambda draw, x, low=0.0, high=1.0, **_: x.copy_(draw(x.shape) * (high - low) + low),
 }
 

@@ -44,6 +44,7 @@ class Recorder(TorchDispatchMode):
         self._storages: dict[int, tuple[Tensor, Storage]] = {}  # Holding the tensor keeps its id from being reused.
         self._sites: dict[int, Site] = {}
         self._outermost: tuple[Any, Site | None] | None = None
+        self._layouts: dict[Any, Any] = {}
         self._operators = 0
 
     @classmethod
@@ -64,7 +65,7 @@ class Recorder(TorchDispatchMode):
 
     def tensor(self, value: Value) -> Tensor:
         """A tensor for PyTorch to compute with, which stands for `value`."""
-        fake = FakeTensor(self._fake, _meta(value), torch.device("cpu"))
+        fake = self._blank(value.shape, None, getattr(torch, value.dtype))
         self._storages[id(fake)] = fake, Storage(value)
         return fake
 
@@ -156,13 +157,29 @@ class Recorder(TorchDispatchMode):
         values = rule(*operands, **settings)
         if values is NotImplemented:
             raise self._no_rule()
-        result = func(*args, **kwargs)
+        result = self._results(func, args, kwargs)
         pairs = [(result, values)] if isinstance(result, Tensor) else zip(result, values, strict=True)
         for tensor, value in pairs:
             if tensor is not None:
                 value = ir.full(tensor.shape, 0) if value is None else ir.reshape(value, tensor.shape)
                 self._storages[id(tensor)] = tensor, Storage(ir.cast(value, dtype_of(tensor)))
         return result
+
+    def _results(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Tensors in the shapes that `func` gives. A loop asks the same often, and torch's own cache is slow."""
+        key = func, _layout(args), _layout(tuple(kwargs.items()))
+        if key not in self._layouts:
+            result = func(*args, **kwargs)
+            if isinstance(result, Tensor):
+                self._layouts[key] = _layout(result)
+            return result
+        return self._blank(*self._layouts[key])
+
+    def _blank(self, shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype) -> Tensor:
+        with unset_fake_temporarily(), torch._C._DisableTorchDispatch():
+            meta = torch.empty(shape, dtype=dtype, device="meta")
+            meta = meta if strides is None else torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        return FakeTensor(self._fake, meta, torch.device("cpu"))
 
     def _fold(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Compute now what is the same on every run, such as a causal mask. That needs no rule."""
@@ -195,9 +212,11 @@ class _Fixed(Storage):
         raise Unsupported("it changes a tensor that is not in the model's state_dict", "use register_buffer for it")
 
 
-def _meta(value: Value) -> Tensor:
-    with unset_fake_temporarily(), torch._C._DisableTorchDispatch():
-        return torch.empty(value.shape, dtype=getattr(torch, value.dtype), device="meta")
+def _layout(argument: Any) -> Any:
+    """All of an argument that the shape, strides and type of a result can depend on."""
+    if isinstance(argument, Tensor):
+        return argument.shape, argument.stride(), argument.dtype
+    return tuple(map(_layout, argument)) if isinstance(argument, list | tuple) else (type(argument), argument)
 
 
 def _explain(error: Exception) -> str:

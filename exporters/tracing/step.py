@@ -14,12 +14,14 @@ from torch import Tensor, nn
 
 from device_runtime.bundle.manifest import DType, Slot
 from exporters import ir
-from exporters.errors import CompileError, Unsupported
+from exporters.errors import Unsupported
 from exporters.ir import Graph, Shape, Value
 from exporters.models.recipe import Network, Recipe, plain_kernels
 from exporters.tracing import optimizers
+from exporters.tracing.packing import padded
 from exporters.tracing.recorder import Recorder, dtype_of
 from exporters.tracing.sites import Locator
+from exporters.tracing.stand_ins import standing_in
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ def _tracing(network: Network, loss: nn.Module | None, *, training: bool) -> Ite
     if loss is not None:
         loss.train(training)
     tracer = _Tracer(network, Recorder(Locator(network.module, loss)))
-    with plain_kernels(), tracer.recorder.recording():
+    with plain_kernels(), tracer.recorder.recording(), standing_in(network.module), padded(network.module):
         yield tracer
 
 
@@ -126,9 +128,6 @@ class _Tracer:
         outputs = self._outputs.values()
         graph = Graph((), tuple(value for _, value in outputs)).deduplicate()
         needed = set(graph.nodes())
-        for node in needed:
-            if node.op == "unavailable":
-                raise CompileError(f"cannot compile the model: it uses {node.attrs['what']}; do without them")
         inputs = [
             (slot, value)
             for key, (slot, value) in self._inputs.items()

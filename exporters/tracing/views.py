@@ -104,9 +104,23 @@ def _unfolding(old: Shape, new: Shape, axis: int, size: int, step: int) -> Lens:
     return Lens(lambda x: ir.move_axis(ir.take(x, index, axis), axis + 1, -1), _read_only)
 
 
+def _diagonal(old: Shape, new: Shape, offset: int = 0, a: int = 0, b: int = 1) -> Lens:
+    a, b = a % len(old), b % len(old)
+    order = [*(axis for axis in range(len(old)) if axis not in (a, b)), a, b]
+    flat, first = (*new[:-1], old[a] * old[b]), offset if offset >= 0 else -offset * old[b]
+
+    def write(x: Value, view: Value) -> Value:
+        moved = ir.permute(x, order)
+        written = overwrite(ir.reshape(moved, flat), view, -1, first, old[b] + 1)
+        return ir.permute(ir.reshape(written, moved.shape), ir.inverse(order))
+
+    return Lens(lambda x: ir.narrow(ir.reshape(ir.permute(x, order), flat), -1, first, new[-1], old[b] + 1), write)
+
+
 _RESHAPES = ("alias", "detach", "lift_fresh", "squeeze", "unsqueeze", "view", "_unsafe_view", "_reshape_alias")
 
 LENSES: dict[str, Callable[..., Lens]] = dict.fromkeys(_RESHAPES, _reshaping) | {
+    "diagonal": _diagonal,
     "expand": _expanding,
     "permute": _permuting,
     "select": _selecting,

@@ -41,7 +41,7 @@ def assemble(blueprint: Blueprint, trainer: DLTrainer) -> Assembly:
     if blueprint.frozen:
         freeze(network, blueprint.frozen)
     network = replace(network, constants=probe.steady_buffers(network))
-    recipe = Recipe(network, label, loss, make_optimizer, trainer.max_grad_norm)
+    recipe = probe.fit_loss(Recipe(network, label, loss, make_optimizer, trainer.max_grad_norm))
     probe.check_output_range(recipe)
     min_batch = probe.shortest_batch(recipe)
     if min_batch > trainer.batch_size:
@@ -54,12 +54,16 @@ def assemble(blueprint: Blueprint, trainer: DLTrainer) -> Assembly:
 def _own_copy(model: nn.Module) -> nn.Module:
     # Layers such as weight_norm's hold a computed tensor, which deepcopy refuses; they compute it again when run.
     held = [value for layer in model.modules() for value in vars(layer).values() if isinstance(value, Tensor)]
+    copies = {id(tensor): tensor.detach().clone() for tensor in held}
+    for buffer in model.buffers():  # Nor can it copy those of a lazy layer.
+        if isinstance(buffer, nn.UninitializedBuffer):
+            copies[id(buffer)] = nn.UninitializedBuffer()
     try:
-        own = copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in held}).cpu().float()
+        own = copy.deepcopy(model, copies).cpu().float()
     except Exception as error:
         raise CompileError(f"the model cannot be copied ({error}); keep files, locks and the like out of it") from error
     for layer in own.modules():
-        if isinstance(layer, nn.Embedding):
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
             layer.sparse = False  # The same gradient, in the form that a program computes.
     return own
 

@@ -16,13 +16,16 @@ _TAKE_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss)
 _TAKE_SWITCHES = (nn.BCELoss, nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss)
 
 
+def is_torchs(loss: nn.Module) -> bool:
+    return type(loss).__module__.startswith("torch.nn")
+
+
 def label_for(
     loss: nn.Module, output: Shape, seen: ObservedLabel | None, features: Mapping[str, Feature], classes: int
 ) -> Label:
     """Shapes are per example. `classes` is how many the job names, or 0."""
     name = seen.name if seen else "y"
     is_whole = seen is not None and math.prod(seen.shape) == math.prod(output)
-    is_torchs = type(loss).__module__.startswith("torch.nn")
     axis = _class_axis(output, seen, features)
     count = output[axis - 1] if output else 1
     floats: dict[str, Any] = {"name": name, "shape": output, "dtype": "float32"}
@@ -39,12 +42,15 @@ def label_for(
         )
     if isinstance(loss, nn.KLDivLoss) or (isinstance(loss, nn.CrossEntropyLoss) and is_whole):
         return Label(kind="distribution", **floats, **scored)
-    if isinstance(loss, _TAKE_CLASSES) or (
-        not is_torchs and not is_whole and count > 1 and (not seen or seen.is_integer)
-    ):
-        shape, ignored = output[: axis - 1] + output[axis:], getattr(loss, "ignore_index", None)
+    shape, is_free = output[: axis - 1] + output[axis:], not is_torchs(loss) and not is_whole
+    is_index = count > 1 and (not seen or (seen.is_integer and math.prod(seen.shape) == math.prod(shape)))
+    if isinstance(loss, _TAKE_CLASSES) or (is_free and is_index):
+        ignored = getattr(loss, "ignore_index", None)
         return Label(name=name, shape=shape, dtype="int64", kind="index", ignore_index=ignored, **scored)
-    return Label(kind="value", **floats | ({"shape": seen.shape} if seen and not is_torchs and not is_whole else {}))
+    if seen and is_free:  # Such as one class number for each of several heads.
+        is_classes = seen.is_integer and count > 1
+        return Label(name=name, shape=seen.shape, dtype="int64" if is_classes else "float32", kind="value")
+    return Label(kind="value", **floats)
 
 
 def _class_axis(output: Shape, seen: ObservedLabel | None, features: Mapping[str, Feature]) -> int:

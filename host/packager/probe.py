@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from device_runtime.tensors import Tensors
 from exporters.errors import CompileError
 from exporters.models.recipe import Network, Recipe, plain_kernels
 from exporters.tracing.sites import Locator
+from host.packager.labels import is_torchs
 
 ROWS = 7
 
@@ -82,6 +84,21 @@ def check_output_range(recipe: Recipe) -> None:
             )
 
 
+def fit_loss(recipe: Recipe) -> Recipe:
+    """A loss of the user's own gets what it would in their own training loop, or else the nearest that it runs on."""
+    if is_torchs(recipe.loss):
+        return recipe
+    faults = []
+    for candidate in replace(recipe, loss_takes="outputs"), replace(recipe, loss_takes="predictions"), recipe:
+        try:
+            _try_loss(candidate, ROWS)
+        except CompileError as error:
+            faults.append(error)
+        else:
+            return candidate
+    raise faults[0]
+
+
 def shortest_batch(recipe: Recipe) -> int:
     """1, or 2 if PyTorch refuses to train on a single row."""
     _try_loss(recipe, ROWS)
@@ -96,7 +113,8 @@ def _try_loss(recipe: Recipe, rows: int) -> None:
     network, spec = recipe.network, recipe.label
     label = torch.tensor(synthetic.label(synthetic.Stream(1).random((rows, *spec.shape)), spec))
     advice = (
-        f"The label is {spec.dtype} {list(spec.shape)} for each example; check the loss's args and the model's output"
+        f"The label is {spec.dtype} {list(spec.shape)} for each example; check the loss's args and the model's output, "
+        "or declare the label under `inputs`"
     )
     with _running(network, advice, training=True, loss=recipe.loss):
         buffers = {name: own.clone() for name, own in _buffers(network).items()}

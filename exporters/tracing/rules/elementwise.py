@@ -37,6 +37,13 @@ RULES.update(
     log2=lambda x: op("log", x) / math.log(2),
     log10=lambda x: op("log", x) / math.log(10),
     tan=lambda x: op("sin", x) / op("cos", x),
+    sinh=lambda x: (op("exp", x) - op("exp", -x)) * 0.5,
+    cosh=lambda x: (op("exp", x) + op("exp", -x)) * 0.5,
+    asinh=lambda x: op("sign", x) * op("log", op("abs", x) + op("sqrt", x * x + 1)),
+    atanh=lambda x: op("log", (1 + x) / (1 - x)) * 0.5,
+    erfc=lambda x: 1 - op("erf", x),
+    hypot=lambda a, b: op("sqrt", a * a + b * b),
+    trunc=lambda x: op("sign", x) * op("floor", op("abs", x)),
     round=lambda x, decimals=0: op("round", x * 10**decimals) / 10**decimals,
     gt=lambda a, b: a > b,
     ge=lambda a, b: a >= b,
@@ -74,7 +81,7 @@ def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
     if rounding_mode is None:
         return a / b
     if a.dtype == "float32":
-        return op("floor", a / b) if rounding_mode == "floor" else op("sign", a / b) * op("floor", op("abs", a / b))
+        return op("floor", a / b) if rounding_mode == "floor" else RULES["trunc"](a / b)
     towards_zero = op("div", a, b)
     return towards_zero - ((a - towards_zero * b) * b < 0) if rounding_mode == "floor" else towards_zero
 
@@ -102,15 +109,30 @@ def _power(base: Operand, exponent: Operand) -> Value:
     return op("pow", base, exponent)
 
 
+def _may_be_infinite(grad: Value, depth: int = 4) -> bool:
+    """Whether it comes straight from dividing by an activation, as the gradient of a root or a logarithm does."""
+    if grad.op == "pow" or (grad.op == "div" and grad.args[1].is_batched):
+        return True
+    passes_on = grad.op in ("add", "expand", "mul", "neg", "permute", "reshape")
+    return passes_on and depth > 0 and any(_may_be_infinite(arg, depth - 1) for arg in grad.args)
+
+
+def _gated(grad: Value, is_open: Value) -> Value:
+    """A product is faster than a choice, but makes NaN of an infinity that PyTorch would drop."""
+    return ir.where(is_open, grad, 0) if _may_be_infinite(grad) else grad * is_open
+
+
 @rule("threshold_backward")
 def _threshold_backward(grad: Value, x: Value, threshold: float) -> Value:
     source = x.args[0] if x.op == "permute" else x
-    return spatial.relu_grad(grad, x) if threshold == 0 and source.op == "relu" else grad * (x > threshold)
+    if threshold == 0 and source.op == "relu" and not _may_be_infinite(grad):
+        return spatial.relu_grad(grad, x)
+    return _gated(grad, x > threshold)
 
 
 @rule("hardtanh_backward")
 def _hardtanh_backward(grad: Value, x: Value, low: float, high: float) -> Value:
-    return grad * op("and", x > low, x < high)
+    return _gated(grad, op("and", x > low, x < high))
 
 
 def _gelu_gate(x: Value, approximate: str) -> tuple[Value, Value]:

@@ -39,6 +39,13 @@ def _embedding_backward(grad: Value, index: Value, rows: int, padding_idx: int, 
     return ir.add_rows(ir.full([rows, grad.shape[1]], 0), index, grad)
 
 
+@rewrite("embedding_renorm_")
+def _limit_norms(table: Tensor, index: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    norms = torch.linalg.vector_norm(table, norm_type, 1, keepdim=True)
+    uses = torch.zeros_like(norms).index_add(0, index.flatten(), torch.ones(index.numel(), 1))
+    return table.mul_(torch.where((uses > 0) & (norms > max_norm), max_norm / (norms + 1e-7), 1))
+
+
 @rule("scatter")
 def _scatter(x: Value, dim: int, index: Value, source: Operand, reduce: str | None = None) -> Any:
     if reduce not in (None, "add"):

@@ -1,15 +1,13 @@
-"""Convolution, pooling, resizing and padding by reflection, in any number of spatial axes."""
+"""Convolution, pooling and padding by reflection, in any number of spatial axes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from torch.utils._python_dispatch import _disable_current_modes
 
+from device_runtime.tensors import Array
 from exporters import ir
 from exporters.ir import Value, spatial
 from exporters.ir.spatial import Window, Windows
@@ -73,8 +71,28 @@ def _max_pool(
     dilation: Ints = (1,),
     ceil: bool = False,
 ) -> tuple[Value, Value]:
-    pooled = spatial.max_pool(_planes(x, axes), _windows(x.shape[-axes:], kernel, stride, padding, dilation, ceil))
-    return pooled, ir.unavailable(pooled.shape, "the positions of a max pool's maxima")
+    x, windows = _planes(x, axes), _windows(x.shape[-axes:], kernel, stride, padding, dilation, ceil)
+    return spatial.max_pool(x, windows), _positions(x, [_taps(window) for window in windows])
+
+
+def _taps(window: Window) -> Array:
+    """Where each window reads, `[count, kernel]`. In place of padding it reads its first real element again."""
+    starts = np.arange(window.count)[:, None] * window.stride - window.padding
+    taps = starts + np.arange(window.kernel) * window.dilation
+    is_real = (taps >= 0) & (taps < window.size)
+    return np.where(is_real, taps, np.take_along_axis(taps, is_real.argmax(1, keepdims=True), 1))
+
+
+def _positions(x: Value, taps: Sequence[Array]) -> Value:
+    """Of each window's first maximum, in the flattened plane. Gradients do not use them, so few programs do."""
+    axes, places = len(taps), ir.constant(0)
+    for axis, (size, table) in enumerate(zip(x.shape[2:], taps, strict=True)):
+        shape = [1] * (2 * axes)
+        shape[axis], shape[axes + axis] = table.shape
+        places = places * size + ir.reshape(ir.constant(table), shape)
+    places = ir.reshape(places, [*places.shape[:axes], -1])
+    seen = ir.take(ir.reshape(x, [*x.shape[:2], -1]), places, 2)
+    return ir.gather(ir.expand(places, seen.shape), ir.argmax(seen, -1), -1)
 
 
 def _max_pool_backward(axes: int, grad: Value, x: Value, *settings: Any) -> Value:
@@ -138,8 +156,11 @@ def _given_back(grad: Value, x: Value, takes: dict[int, Value]) -> Value:
 
 def _adaptive_max_pool(axes: int, x: Value, counts: Ints) -> tuple[Value, Value]:
     windows, takes = _evened(x := _planes(x, axes), counts)
-    pooled = spatial.max_pool(_taken(x, takes), windows)
-    return pooled, ir.unavailable(pooled.shape, "the positions of a max pool's maxima")
+    taps = [
+        np.reshape(ir.known(takes[axis]), (window.count, -1)) if axis in takes else _taps(window)  # type: ignore[arg-type]
+        for axis, window in enumerate(windows, 2)
+    ]
+    return spatial.max_pool(_taken(x, takes), windows), _positions(x, taps)
 
 
 def _adaptive_max_pool_backward(axes: int, grad: Value, x: Value, _positions: Value) -> Value:
@@ -165,50 +186,6 @@ def _pad_backward(reflects: bool, grad: Value, x: Value, widths: Ints) -> Value:
     return _given_back(grad, x, _padding(reflects, x, widths))
 
 
-def _resample(
-    x: Value, counts: Ints, line: Callable[[int, torch.Tensor], torch.Tensor], sizes: Ints | None = None
-) -> Value:
-    """A linear map of each spatial axis on its own, whose matrix is read off PyTorch's `line(axis, identity)`.
-
-    Given the `sizes` of the forward pass's input, it is the gradient instead.
-    """
-    for index, count in enumerate(counts):
-        axis = x.rank - len(counts) + index
-        with _disable_current_modes():
-            matrix = line(index, torch.eye(sizes[index] if sizes else x.shape[axis])[None])[0].numpy()
-        assert matrix.shape[1] == count
-        x = _times(x, axis, matrix.T if sizes else matrix)
-    return x
-
-
-def _times(x: Value, axis: int, matrix: Any) -> Value:
-    """`matrix` applied along `axis`. Where it only repeats or pools evenly, it need not be stored."""
-    size, count = matrix.shape
-    shape, factor = ir.resized(x.shape, axis, count), matrix[0, 0].item()
-    if count % size == 0 and np.array_equal(matrix, factor * np.eye(size).repeat(count // size, 1)):
-        copies = ir.resized(x.shape, axis, size, count // size)
-        return ir.reshape(ir.expand(ir.unsqueeze(x * factor, axis + 1), copies), shape)
-    if size % count == 0 and np.array_equal(matrix, factor * np.eye(count).repeat(size // count, 0)):
-        groups = ir.reshape(x, ir.resized(x.shape, axis, count, size // count))
-        return ir.reshape(ir.total(groups, [axis + 1]), shape) * factor
-    lines = ir.move_axis(x, axis, -1)
-    product = ir.matmul(ir.reshape(lines, [-1, size]), ir.constant(matrix))
-    return ir.move_axis(ir.reshape(product, (*lines.shape[:-1], count)), -1, axis)
-
-
-def _adaptive_avg_pool(x: Value, counts: Ints, sizes: Ints | None = None) -> Value:
-    return _resample(x, counts, lambda axis, eye: F.adaptive_avg_pool1d(eye, counts[axis]), sizes)
-
-
-def _upsample(line: Any, aligns: bool, x: Value, counts: Ints, *settings: Any, sizes: Ints | None = None) -> Value:
-    corners, scales = settings[:aligns], (*settings[aligns:], *[None] * len(counts))
-    return _resample(x, counts, lambda axis, eye: line(eye, [counts[axis]], *corners, scales[axis]), sizes)
-
-
-def _upsample_backward(line: Any, aligns: bool, grad: Value, counts: Ints, shape: Ints, *settings: Any) -> Value:
-    return _upsample(line, aligns, grad, counts, *settings, sizes=shape[2:])
-
-
 for _axes in (1, 2, 3):
     RULES[f"max_pool{_axes}d_with_indices"] = partial(_max_pool, _axes)
     RULES[f"max_pool{_axes}d_with_indices_backward"] = partial(_max_pool_backward, _axes)
@@ -216,16 +193,6 @@ for _axes in (1, 2, 3):
     RULES[f"avg_pool{_axes}d_backward"] = partial(_avg_pool_backward, _axes)
     RULES[f"adaptive_max_pool{_axes}d"] = partial(_adaptive_max_pool, _axes)
     RULES[f"adaptive_max_pool{_axes}d_backward"] = partial(_adaptive_max_pool_backward, _axes)
-    RULES[f"_adaptive_avg_pool{_axes}d"] = _adaptive_avg_pool
-    RULES[f"_adaptive_avg_pool{_axes}d_backward"] = lambda grad, x, axes=_axes: _adaptive_avg_pool(
-        grad, grad.shape[-axes:], x.shape[-axes:]
-    )
     for _name, _reflects in ("reflection", True), ("replication", False):
         RULES[f"{_name}_pad{_axes}d"] = partial(_pad, _reflects)
         RULES[f"{_name}_pad{_axes}d_backward"] = partial(_pad_backward, _reflects)
-    for _name, _line, _aligns in (
-        (f"upsample_nearest{_axes}d", torch.ops.aten.upsample_nearest1d.default, False),
-        (f"upsample_{('', 'bi', 'tri')[_axes - 1]}linear{_axes}d", torch.ops.aten.upsample_linear1d.default, True),
-    ):
-        RULES[_name] = partial(_upsample, _line, _aligns)
-        RULES[f"{_name}_backward"] = partial(_upsample_backward, _line, _aligns)

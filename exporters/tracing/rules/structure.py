@@ -10,7 +10,7 @@ from torch import Tensor
 from exporters import ir
 from exporters.ir import Operand, Value
 from exporters.tracing.rules.tables import RULES, rewrite, rule
-from exporters.tracing.views import bounds, overwrite
+from exporters.tracing.views import LENSES, bounds, overwrite
 
 
 def _filled(shape: Sequence[int], fill: Operand) -> Value:
@@ -72,6 +72,11 @@ def _unfold_backward(grad: Value, shape: Sequence[int], dim: int, size: int, ste
     return sum(taps, _filled(shape, 0))
 
 
+@rule("diagonal_backward")
+def _diagonal_backward(grad: Value, shape: Sequence[int], *place: int) -> Value:
+    return LENSES["diagonal"](tuple(shape), grad.shape, *place).write(ir.full(shape, 0), grad)
+
+
 @rule("constant_pad_nd")
 def _pad(x: Value, widths: Sequence[int], fill: float = 0) -> Value:
     for pair in range(len(widths) // 2):
@@ -115,15 +120,21 @@ def _split(x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
     return [x.narrow(dim, start, min(size, x.shape[dim] - start)) for start in range(0, x.shape[dim], size)]
 
 
-@rewrite("unsafe_split")
-def _split_apart(x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
+@rule("unsafe_split")
+def _split_apart(x: Value, size: int, dim: int = 0) -> list[Value]:
     """Its caller, a recurrent cell, promises to use the parts alone; so writes to them need not reach `x`."""
-    return [part.clone() for part in _split(x, size, dim)]
+    return [ir.narrow(x, dim, start, min(size, x.shape[dim] - start)) for start in range(0, x.shape[dim], size)]
 
 
 @rewrite("unbind")
 def _unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
     return [x.select(dim, index) for index in range(x.shape[dim])]
+
+
+@rule("_is_all_true")
+def _passes_validation(x: Value) -> Value:
+    """torch.distributions asks this only to raise."""
+    return ir.constant(True)
 
 
 @rewrite("_assert_async", "_assert_tensor_metadata")

@@ -24,10 +24,8 @@ _SIZED_BY_DATA = (
 REFUSALS: dict[str, tuple[str, str]] = {
     **dict.fromkeys(("_local_scalar_dense", "allclose", "equal", "is_nonzero", "item"), _BRANCHES),
     **dict.fromkeys(("_unique2", "bincount", "masked_select", "nonzero", "unique_dim"), _SIZED_BY_DATA),
-    "_pack_padded_sequence": (
-        "a packed sequence has a size that depends on the data",
-        "run the padded batch, and gather each row's last real step",
-    ),
+    **dict.fromkeys(("_fft_r2c", "_fft_c2c"), ("it takes a Fourier transform", "do that in the data's preparation")),
+    "as_strided": ("it uses as_strided or stft", "take windows with unfold, or in the data's preparation"),
 }
 """The problem, and the way out."""
 
