@@ -11,11 +11,10 @@ from exporters import ir
 from exporters.ir import Value
 from exporters.ir.graph import Rule
 from exporters.ir.spatial import Window, Windows, counts, sizes, taps
-from exporters.lowering import passes
-from exporters.lowering.windows import unfold, unfold_apart
+from exporters.lowering import depthwise, passes
+from exporters.lowering.windows import unfold
 
-_MANY_CHANNELS = 16
-_MAX_DEPTHWISE_TAPS = 49
+_MANY_CHANNELS = 32
 
 
 def channels_last(x: Value) -> Value:
@@ -60,8 +59,9 @@ def _patches(x: Value, windows: Windows) -> Value:
     return ir.reshape(_take(pixels, index), (x.shape[0], index.shape[0], -1))
 
 
-def _viewers(window: Window, period: int, nowhere: int) -> tuple[Value, Value]:
-    """`[viewer, element]`: every `period`th tap that may see an element, and the position from which it does."""
+def _viewers(window: Window, nowhere: int) -> tuple[Value, Value]:
+    """`[viewer, element]`: each tap that may see an element, and the position from which it does, or `nowhere`."""
+    period = window.stride if window.dilation == 1 else 1  # The taps between can never line up with it.
     place = ir.arange(window.size) + window.padding
     first = place - ir.elementwise("div", place, period) * period
     tap = ir.unsqueeze(ir.arange(math.ceil(window.kernel / period)) * period, 1) + first
@@ -73,11 +73,11 @@ def _viewers(window: Window, period: int, nowhere: int) -> tuple[Value, Value]:
     return tap, ir.where(sees, position, nowhere)
 
 
-def _sources(windows: Windows, periods: list[int]) -> Value:
+def _sources(windows: Windows) -> Value:
     """`[viewer, pixel]`: where, among all taps of all positions, each share of a pixel's gradient lies."""
     positions, index = math.prod(counts(windows)), ir.constant([[0]])
-    for axis, (window, period) in enumerate(zip(windows, periods, strict=True)):
-        (tap, position), later = _viewers(window, period, positions), windows[axis + 1 :]
+    for axis, window in enumerate(windows):
+        (tap, position), later = _viewers(window, positions), windows[axis + 1 :]
         offset = position * (math.prod(counts(later)) * taps(windows)) + tap * taps(later)
         index = ir.reshape(index, (index.shape[0], 1, -1, 1)) + ir.reshape(offset, (1, -1, 1, window.size))
         index = ir.reshape(index, (index.shape[0] * index.shape[1], -1))
@@ -108,47 +108,22 @@ def _conv_input_grad(node: Value) -> Value:
     if _is_pointwise(windows):
         return _image(ir.matmul(ir.reshape(grad, (-1, grad.shape[-1])), _filters(weight)), node)
     shares = ir.matmul(ir.reshape(_with_zero(grad), (-1, grad.shape[-1])), _filters(weight))
-    sources = _sources(windows, [window.stride if window.dilation == 1 else 1 for window in windows])
+    sources = _sources(windows)
     gathered = _take(ir.reshape(shares, (batch, -1, channels)), sources)
     return _image(ir.total(ir.reshape(gathered, (batch, sources.shape[0], -1)), [1]), node)
 
 
-def _weighted(parts: list[Value], weight: Value) -> Value:
-    rows = ir.transpose(ir.reshape(weight, (weight.shape[0], -1)))
-    first, *others = (part * ir.select(rows, 0, tap) for tap, part in enumerate(parts))
-    return sum(others, first)
+_WIDE: dict[str, Rule] = {"conv": _conv, "conv_input_grad": _conv_input_grad, "conv_weight_grad": _conv_weight_grad}
 
 
-def _depthwise(node: Value) -> Value:
-    x, weight = node.args
-    return _image(_weighted(unfold_apart(channels_last(x), node.attrs["windows"]), weight), node)
-
-
-def _depthwise_weight_grad(node: Value) -> Value:
-    grad, seen = channels_last(node.args[0]), unfold_apart(channels_last(node.args[1]), node.attrs["windows"])
-    return ir.reshape(ir.stack([ir.total(grad * part, range(grad.rank - 1)) for part in seen], -1), node.shape)
-
-
-def _depthwise_input_grad(node: Value) -> Value:
-    (grad, weight), windows = node.args, node.attrs["windows"]
-    grad = _with_zero(_pixels(channels_last(grad)))
-    positions = ir.elementwise("div", _sources(windows, [1] * len(windows)), taps(windows))
-    return _image(_weighted([_take(grad, ir.select(positions, 0, tap)) for tap in range(taps(windows))], weight), node)
-
-
-def _convolution(dense: Rule, depthwise: Rule) -> Rule:
-    def rule(node: Value) -> Value | None:
-        outputs, inputs, *_ = node.shape if node.op == "conv_weight_grad" else node.args[1].shape
-        groups, size = node.attrs["groups"], taps(node.attrs["windows"])
-        if outputs >= _MANY_CHANNELS:
-            # A first layer has few inputs, but if its patches are small they cost less than moving its output.
-            if groups == 1 and (inputs >= _MANY_CHANNELS or inputs * size <= 2 * outputs):
-                return dense(node)
-            if groups == outputs and inputs == 1 and size <= _MAX_DEPTHWISE_TAPS:
-                return depthwise(node)
-        return passes.RULES[node.op](node)
-
-    return rule
+def _convolution(node: Value) -> Value | None:
+    if depthwise.suits(node):
+        return depthwise.RULES[node.op](node)
+    outputs, inputs, *kernel = node.shape if node.op == "conv_weight_grad" else node.args[1].shape
+    # A first layer has few inputs, but if its patches are small they cost less than moving its output would.
+    has_inputs = inputs >= _MANY_CHANNELS or inputs * math.prod(kernel) <= outputs
+    is_wide = node.attrs["groups"] == 1 and outputs >= _MANY_CHANNELS and has_inputs
+    return (_WIDE if is_wide else passes.RULES)[node.op](node)
 
 
 def _held(x: Value) -> Value:
@@ -167,8 +142,4 @@ def _keep_layout(node: Value) -> Value | None:
     return (result := rule(replace(node, args=args, shape=shape))) and ir.permute(result, order)
 
 
-RULES: dict[str, Rule] = dict.fromkeys(passes.RULES, _keep_layout) | {
-    "conv": _convolution(_conv, _depthwise),
-    "conv_input_grad": _convolution(_conv_input_grad, _depthwise_input_grad),
-    "conv_weight_grad": _convolution(_conv_weight_grad, _depthwise_weight_grad),
-}
+RULES: dict[str, Rule] = dict.fromkeys(passes.RULES, _keep_layout) | dict.fromkeys(_WIDE, _convolution)

@@ -18,6 +18,7 @@ _MANY_USES = 4
 
 
 def arrange(graph: Graph, max_batch: int) -> Graph:
+    """Leaves no `matmul`. One whose readers all transpose it is `turned`, and is cheaper to compute that way round."""
     users = graph.users()
 
     def mark(node: Value, args: tuple[Value, ...]) -> Value:

@@ -9,6 +9,7 @@ from exporters import ir
 from exporters.ir import Graph, Shape, Value
 
 _FINITE = 1e30  # A difference from a number under this never overflows to a wrong sign or comes to NaN.
+_SATURATED = 200  # A sigmoid is exactly 0 or 1 by here, and XNNPACK's gives NaN for some far larger numbers.
 
 
 def apply(graph: Graph) -> Graph:
@@ -112,6 +113,7 @@ _RULES = {
     "hold": lambda node: node.args[0],
     "relu": lambda node: _clamp(node.args[0], 0, math.inf),
     "reshape": lambda node: _view(node.args[0], node.shape),
+    "sigmoid": lambda node: node.on((_clamp(node.args[0], -_SATURATED, _SATURATED),)),
     "sum": _sum,
     "take": _take,
     "where": _where,

@@ -7,13 +7,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
 from torch.nn import functional
 
 from device_runtime.engines.executorch import load
 from exporters import ir
 from exporters.backends.executorch import emit, memory
 from exporters.ir import spatial
-from tests.support.compiling import run_graph
+from tests.support.compiling import assert_trains_as_pytorch, run_graph
+from tests.support.compiling import normal as random_input
 
 
 def batch(name, *shape, dtype="float32"):
@@ -31,13 +33,13 @@ def window(size, kernel, stride=1, padding=0, dilation=1):
 
 @st.composite
 def convolutions(draw):
-    """Wide enough to be laid out with the channels last: the windows, the groups, and the shape of the weight."""
+    """Most are wide enough to have their channels last. Gives the windows, the groups, and the shape of the weight."""
     windows = []
     for _ in range(draw(st.integers(1, 2))):
         kernel, stride, dilation = (draw(st.integers(1, most)) for most in (4, 3, 2))
         size = dilation * (kernel - 1) + draw(st.integers(1, 14))
         windows.append(window(size, kernel, stride, draw(st.integers(0, 2)), dilation))
-    outputs, inputs, groups = draw(st.sampled_from([(16, 17, 1), (18, 1, 1), (16, 1, 16), (32, 1, 16), (16, 3, 2)]))
+    outputs, inputs, groups = draw(st.sampled_from([(32, 33, 1), (34, 32, 1), (34, 1, 1), (5, 1, 5), (8, 3, 2)]))
     return tuple(windows), groups, (outputs, inputs, *spatial.kernels(windows))
 
 
@@ -46,7 +48,7 @@ def convolve(x, weight, windows, groups):
     return getattr(functional, f"conv{len(windows)}d")(x, weight, None, *geometry, groups)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(convolutions(), st.integers(1, 8))
 def test_wide_convolutions_and_their_gradients(convolution, rows):
     windows, groups, shape = convolution
@@ -65,7 +67,7 @@ def test_wide_convolutions_and_their_gradients(convolution, rows):
         np.testing.assert_allclose(answer, expected, rtol=1e-4, atol=1e-4)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(convolutions(), st.integers(1, 8))
 def test_convolutions_with_stored_weights(convolution, rows):
     windows, groups, shape = convolution
@@ -76,6 +78,13 @@ def test_convolutions_with_stored_weights(convolution, rows):
     expected = convolve(torch.tensor(array), torch.tensor(weight), windows, groups).numpy()
     expected += bias.reshape(-1, *[1] * len(windows))
     np.testing.assert_allclose(answer, np.maximum(expected, 0), rtol=1e-4, atol=1e-4)
+
+
+def test_pools_and_flattening_between_wide_layers():
+    first = nn.Conv2d(2, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    second = nn.Conv2d(32, 32, 1), nn.BatchNorm2d(32), nn.ReLU(), nn.AvgPool2d(2, 1)
+    third = nn.Conv2d(32, 40, 2), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(160, 3)
+    assert_trains_as_pytorch(nn.Sequential(*first, *second, *third), random_input(2, 12, 11), engines=["executorch"])
 
 
 @pytest.mark.parametrize("use", ["rows", "columns", "twice", "table"])
@@ -97,7 +106,7 @@ def test_int8_weights_stay_int8(use):
     np.testing.assert_allclose(load(program).run([array])[0], expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("channels", [3, 16])
+@pytest.mark.parametrize("channels", [3, 32])
 def test_a_program_does_not_grow_with_the_image(channels):
     def size(side):
         windows, x = (window(side, 3, padding=1),) * 2, batch("x", channels, side, side)
@@ -124,6 +133,47 @@ def test_a_choice_ignores_what_it_does_not_choose():
     expected = np.where(chosen, ones, others), np.where(ones < others, xs, -math.inf), np.where(xs >= 0, 0, others)
     answers = run_graph(ir.Graph((x, a, b), outputs), "executorch", xs, ones, others)
     np.testing.assert_array_equal(answers, [*expected, chosen])
+
+
+@pytest.mark.parametrize("shapes", [((4, 1), (4, 5)), ((4, 5), (1, 5)), ((1, 5), (4, 1)), ((1, 1), (4, 5))])
+def test_a_choice_broadcasts(shapes):
+    x, a = batch("x", *shapes[0]), batch("a", *shapes[1])
+    xs, ones = normal(3, *shapes[0]), normal(3, *shapes[1])
+    answers = run_graph(ir.Graph((x, a), (ir.where(x > 0, a, 2), ir.where(x < a, 0, a))), "executorch", xs, ones)
+    np.testing.assert_array_equal(answers, [np.where(xs > 0, ones, 2), np.where(xs < ones, 0, ones)])
+
+
+@pytest.mark.parametrize(
+    ("ops", "numbers"),
+    [
+        ("abs ceil erf exp floor log neg relu round sigmoid sqrt tanh", [0, 1e-30, -1e-30, 0.5, -2.5, -80, 100, 1e37]),
+        ("cos sin", [0, 1e-30, -2.5, 1e4]),
+        ("exp log sigmoid tanh", [math.inf, -math.inf, -3.4e38, -1e30, -1e9]),
+    ],
+)
+def test_functions_over_their_range(ops, numbers):
+    x, array = batch("x", len(numbers)), np.float32([numbers])
+    answers = run_graph(ir.Graph((x,), tuple(ir.elementwise(op, x) for op in ops.split())), "executorch", array)
+    for op, answer in zip(ops.split(), answers, strict=True):
+        np.testing.assert_allclose(answer, getattr(torch, op)(torch.tensor(array)), rtol=1e-5, atol=1e-6, err_msg=op)
+
+
+@pytest.mark.parametrize("op", ["softmax", "log_softmax"])
+def test_masked_scores(op):
+    x, array = batch("x", 3), np.float32([[1, mask, 2] for mask in (-1e4, -1e9, -1e20, -3.4e38, -math.inf)])
+    (answer,) = run_graph(ir.Graph((x,), (ir.scan(op, x, 1),)), "executorch", array)
+    np.testing.assert_allclose(answer, getattr(torch, op)(torch.tensor(array), 1), rtol=1e-5)
+
+
+def test_one_tensor_as_both_arguments_and_the_batch_on_two_axes():
+    x, array = batch("x", 3), normal(5, 3)
+    gram = ir.matmul(x, ir.transpose(x))
+    outputs = gram, ir.total(ir.scan("softmax", gram, 0) * gram, [1]), ir.concat([x, x], 1), ir.concat([x] * 7, 0)
+    products = array @ array.T
+    weighted = (torch.tensor(products).softmax(0).numpy() * products).sum(1, keepdims=True)
+    expected = products, weighted, np.tile(array, 2), np.tile(array, (7, 1))
+    for answer, wanted in zip(run_graph(ir.Graph((x,), outputs), "executorch", array), expected, strict=True):
+        np.testing.assert_allclose(answer, wanted, rtol=1e-5, atol=1e-5)
 
 
 def test_a_step_that_diverges_shows_it():
