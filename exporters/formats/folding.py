@@ -91,10 +91,10 @@ def _absorb_scales(trained: Trained) -> Trained:
     def visit(node: Value, args: tuple[Value, ...]) -> Value:
         if node in ends:
             layer, kernel, shift = ends[node]
-            return replace(node, op="add", args=(replace(layer, args=(inputs[layer], kernel)), shift))
+            return replace(node, op="add", args=(layer.on((inputs[layer], kernel)), shift))
         if args:
             inputs[node] = args[0]
-        return node if args == node.args else replace(node, args=args)
+        return node.on(args)
 
     return _with(trained.graph.map(visit), {}, weights)
 
@@ -142,4 +142,4 @@ def _with(graph: Graph, new: Mapping[Value, Value], weights: Mapping[Value, Arra
 
 
 def _substitute(graph: Graph, new: Mapping[Value, Value]) -> Graph:
-    return graph.map(lambda node, args: new.get(node) or (node if args == node.args else replace(node, args=args)))
+    return graph.map(lambda node, args: new.get(node) or node.on(args))
