@@ -39,7 +39,7 @@ from exporters.ir.movement import (
     unsqueeze,
     with_rank,
 )
-from exporters.ir.value import Operand, Shape, Value, constant, known, placeholder, quantized, unavailable, uniform
+from exporters.ir.value import Operand, Shape, Value, constant, known, placeholder, quantized, uniform
 
 __all__ = [
     "BATCH",
@@ -82,7 +82,6 @@ __all__ = [
     "take",
     "total",
     "transpose",
-    "unavailable",
     "uniform",
     "unsqueeze",
     "where",

@@ -184,7 +184,9 @@ def stack(parts: Sequence[Value], axis: int) -> Value:
 def pad(x: Value, axis: int, before: int, after: int, fill: float = 0) -> Value:
     """Negative amounts crop."""
     axis %= x.rank
-    x = narrow(x, axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
+    if (kept := x.shape[axis] + min(before, 0) + min(after, 0)) <= 0:
+        return expand(constant(fill, x.dtype), resized(x.shape, axis, before + x.shape[axis] + after))
+    x = narrow(x, axis, max(-before, 0), kept)
     before, after = max(before, 0), max(after, 0)
     if not before and not after:
         return x

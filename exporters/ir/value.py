@@ -113,8 +113,3 @@ def uniform(value: Value) -> float | None:
     """The one number that fills `value`, if it is such a constant."""
     source = value.args[0] if value.op == "expand" else value
     return source.attrs["data"].item() if source.op == "constant" and source.size == 1 else None
-
-
-def unavailable(shape: Shape, what: str) -> Value:
-    """Stands for a result that no program computes. It is an error only if an output comes to depend on it."""
-    return Value("unavailable", (), shape, "int64", {"what": what})
