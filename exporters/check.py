@@ -28,7 +28,8 @@ _NUDGE = 2**-21  # Relative; a few times a program's rounding, so that it tips a
 _STEP_SIZE = 3e-3  # Relative to the weights: far above their rounding, and too small for training to turn chaotic.
 _PROBING_LR = 1e-3
 _MAX_ROWS = 256
-_SEEDS = 6  # For each case. Half may not suit the model, whose masks read only one way or whose lengths cannot be 0.
+_TRIALS = 3
+_SEEDS = 2 * _TRIALS  # Half may not suit the model, whose masks read only one way or whose lengths cannot be 0.
 _STORED_ELEMENTS = 32
 
 
@@ -58,12 +59,12 @@ class Check:
         several = (min(5, longest), min(3, longest), shortest)
         lr = self._learning_rate(several[0])
         self._cases = [
-            self._case(Trial(seed=0, lr=lr, rows=several), 3),
-            self._case(Trial(seed=_SEEDS, lr=lr, rows=(longest,)), 2),
+            self._case(Trial(seed=0, lr=lr, rows=several)),
+            self._case(Trial(seed=_SEEDS, lr=lr, rows=(longest,))),
         ]
         if not all(self._cases):
             raise CompileError(f"no program can be checked, since on inputs from 0 to 1 PyTorch itself {self._problem}")
-        if blank := self._case(Trial(seed=2 * _SEEDS, lr=lr, rows=several[1:2], blank=True), 3):
+        if blank := self._case(Trial(seed=2 * _SEEDS, lr=lr, rows=several[1:2], blank=True)):
             self._cases.append(blank)
 
     def fault(self, model: Trainable) -> str | None:
@@ -86,9 +87,9 @@ class Check:
     def _movement(self, answers: Tensors) -> float:
         return _overall([answers[f"update of {name}"] for name in self._shared])
 
-    def _case(self, first: Trial, count: int) -> list[_Reference]:
+    def _case(self, first: Trial) -> list[_Reference]:
         references = (self._reference(*answered) for answered in self._answered(first))
-        return list(islice(filter(None, references), count))
+        return list(islice(filter(None, references), _TRIALS))
 
     def _answered(self, first: Trial) -> Iterator[tuple[Trial, Tensors]]:
         for trial in (first.replace(seed=first.seed + offset) for offset in range(_SEEDS)):

@@ -34,7 +34,7 @@ def _gaussian(draw: Draw, mean: Any = 0.0, std: Any = 1.0, size: Sequence[int] |
 
 
 def _integers(draw: Draw, *limits_and_size: Any, **_: Any) -> Tensor:
-    low, high, size = (0, *limits_and_size)[-3:]
+    low, high, size = [0, *limits_and_size][-3:]
     return (draw(size) * (high - low)).long() + low
 
 

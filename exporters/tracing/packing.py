@@ -24,7 +24,7 @@ _CELLS: dict[str, Any] = {
 
 def padded(model: nn.Module) -> AbstractContextManager[None]:
     layers = _recurrent(model)
-    functions = {torch._pack_padded_sequence: _pack, torch._pad_packed_sequence: _unpack}
+    functions: dict[Any, Any] = {torch._pack_padded_sequence: _pack, torch._pad_packed_sequence: _unpack}
     return replacing(functions, dict.fromkeys(layers, _forward)) if layers else nullcontext()
 
 

@@ -104,6 +104,22 @@ FUNCTIONS = {
     "similarity": lambda x: F.normalize(x, dim=1)[:, 0] + F.cosine_similarity(x, x.flip(2), dim=1),
     "rows attend to rows": lambda x: (x[:, 0] @ x[:, 1].T).softmax(1) @ x[:, 2],
     "one hot": lambda x: x * F.one_hot(x.argmax(2), 6),
+    "order": lambda x: torch.cat(
+        [
+            x.sort(2, descending=True)[0],
+            x.topk(2, largest=False)[0],
+            x.median(2, True)[0],
+            x.floor().argsort(stable=True),
+        ],
+        2,
+    ),
+    "running products": lambda x: x.relu().cumprod(2) + x.prod(1, keepdim=True),
+    "distances and diagonals": lambda x: torch.cdist(x, x.flip(2)) + x.diagonal(1, 1, 2).diag_embed(),
+    "hyperbolic": lambda x: (x / 3).sinh() + (x / 3).cosh() + x.asinh() + (x / 9).atanh() + x.erfc() + x.hypot(x + 1),
+    "resizing": lambda x: sum(
+        F.interpolate(x[:, None], (5, 4), mode=mode, antialias=smooth)
+        for mode, smooth in (("bicubic", False), ("nearest-exact", False), ("bilinear", True))
+    ),
     "double": lambda x: (x.double() * 2).float(),
     "constants": lambda x: x * torch.linspace(0, 1, 6).exp() + torch.eye(3, 6) + torch.tensor([1.0, 2, 3])[:, None],
 }

@@ -3,6 +3,7 @@
 import copy
 import importlib
 import tempfile
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ from device_runtime.bundle.manifest import Feature
 from device_runtime.engines import ENGINES
 from device_runtime.engines.model import CompiledModel
 from device_runtime.pipeline.interfaces import Batch
+from exporters.models.recipe import plain_kernels
+from exporters.tracing.draws import GivenDraws
 from host.packager import Blueprint, ObservedLabel, package
 
 _FOLDER = tempfile.TemporaryDirectory(prefix="edge-sdk-tests-")
@@ -84,7 +87,7 @@ def assert_trains_as_pytorch(
     """Several steps on each engine give PyTorch's losses, weights and predictions to 1e-4. Returns the bundle."""
     torch.manual_seed(0)
     reference = copy.deepcopy(reference or model)
-    label = label or normal(*reference.eval()(*(make(2) for make in inputs)).shape[1:])
+    label = label or normal(*copy.deepcopy(reference).eval()(*(make(2) for make in inputs)).shape[1:])
     batches = [([make(count) for make in inputs], label(count)) for count in rows]
     xs, y = batches[0]
     names = [f"x{index}" for index in range(len(xs))]
@@ -95,15 +98,16 @@ def assert_trains_as_pytorch(
 
     criterion = torch_loss or getattr(nn, loss[0])(**loss[1])
     stepper = getattr(torch.optim, optimizer[0])(reference.train().parameters(), **optimizer[1] | {"lr": lr})
-    losses = []
+    losses, drawing = [], _same_draws(bundle)
     for xs, y in batches:
         stepper.zero_grad()
-        losses.append(criterion(reference(*xs), y))
+        with drawing():
+            losses.append(criterion(reference(*xs), y))
         losses[-1].backward()
         if limit := (trainer or {}).get("max_grad_norm"):
             nn.utils.clip_grad_norm_(reference.parameters(), limit)
         stepper.step()
-    scores = reference.eval()(*batches[0][0])
+    scores = copy.deepcopy(reference).eval()(*batches[0][0])
 
     batches = [Batch({name: x.numpy() for name, x in zip(names, xs, strict=True)}, y.numpy()) for xs, y in batches]
     for engine in engines:
@@ -117,6 +121,18 @@ def assert_trains_as_pytorch(
         if isinstance(scores, torch.Tensor):
             _assert_close(compiled.evaluate(training.weights(), batches[0]).predictions, scores, f"scores on {engine}")
     return bundle
+
+
+def _same_draws(bundle):
+    """Where the model is random, PyTorch gets the numbers that the programs will. Otherwise it is left alone."""
+    generator = np.random.default_rng(0)
+
+    @contextmanager
+    def drawing():
+        with plain_kernels(), GivenDraws(lambda shape: torch.from_numpy(generator.random(tuple(shape), np.float32))):
+            yield
+
+    return drawing if any(slot.role == "random" for slot in bundle.manifest.train.inputs) else nullcontext
 
 
 def _assert_close(given, expected, what):

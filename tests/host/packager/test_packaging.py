@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from device_runtime.bundle.manifest import Feature
+from device_runtime.bundle.self_test import lasting_fault
 from device_runtime.errors import EdgeError
 from exporters.tracing.rules import RULES
 from host.home import signing_key
@@ -161,6 +162,12 @@ def test_a_wrong_gradient_beside_a_right_loss_is_never_written(monkeypatch, oper
     monkeypatch.setitem(RULES, operator, wrong(RULES[operator]))
     with pytest.raises(EdgeError, match="does not train as PyTorch does, so it was not written"):
         compile_model(model, (2, 5, 5), train_config((optimizer, {})))
+
+
+def test_rounding_that_tips_a_relu_is_forgiven_only_while_it_spoils_different_answers():
+    assert lasting_fault([{"a": "off", "b": None}, {"a": None, "b": "off"}]) is None
+    assert lasting_fault([{"a": "off", "b": "far off"}, {"a": None, "b": "off"}, {"a": "off"}]) == "far off"
+    assert lasting_fault([]) is not None
 
 
 def test_the_users_key_is_made_once_and_kept_private(tmp_path, monkeypatch):
