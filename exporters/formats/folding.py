@@ -30,16 +30,7 @@ class Trained:
 
 
 def fold(trained: Trained) -> Trained:
-    graph = trained.graph.rewrite({"matmul": _unstack})
-    return _absorb_scales(_precompute(Trained(graph, trained.weights)))
-
-
-def _unstack(product: Value) -> Value | None:
-    """For an input that is not contiguous, PyTorch repeats a dense layer's matrix along a stack."""
-    x, repeated = product.args
-    if repeated.op == "expand" and x.rank > 2 and repeated.args[0].shape == (*[1] * (x.rank - 2), *repeated.shape[-2:]):
-        return ir.matmul(x, ir.reshape(repeated.args[0], repeated.shape[-2:]))
-    return None
+    return _absorb_scales(_precompute(trained))
 
 
 def _precompute(trained: Trained) -> Trained:

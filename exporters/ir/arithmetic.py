@@ -132,6 +132,9 @@ def matmul(a: Value, b: Value) -> Value:
     stack = max(a.shape[:-2], b.shape[:-2], key=len)
     assert a.shape[-1] == b.shape[-2] and {a.shape[:-2], b.shape[:-2]} <= {stack, ()}, (a, b)
     shape = (*stack, a.shape[-2], b.shape[-1])
+    if stack and b.op == "expand" and b.args[0].shape == (*[1] * len(stack), *b.shape[-2:]) and a.shape[:-2] == stack:
+        # For an input that is not contiguous, PyTorch repeats a dense layer's matrix along a stack.
+        return reshape(matmul(reshape(a, (-1, a.shape[-1])), reshape(b.args[0], b.shape[-2:])), shape)
     if stack and math.prod(stack) == 1:
         return reshape(matmul(reshape(a, a.shape[-2:]), reshape(b, b.shape[-2:])), shape)
     return Value("matmul", (cast(a, "float32"), cast(b, "float32")), shape, "float32")

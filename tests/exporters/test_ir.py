@@ -74,3 +74,9 @@ def test_numbers_made_from_the_batch_size_follow_it(engine, number, meant):
     x = ir.placeholder("x", (ir.BATCH,), "float32")
     (result,) = run_graph(ir.Graph((x,), (x * number,)), engine, np.ones(ROWS, np.float32))
     np.testing.assert_allclose(result, meant, rtol=1e-6)
+
+
+def test_a_matrix_that_is_repeated_along_a_stack_is_not_copied():
+    x, weight = ir.placeholder("x", (5, ir.BATCH, 4), "float32"), ir.placeholder("w", (4, 6), "float32")
+    graph = ir.Graph((x, weight), (ir.matmul(x, ir.expand(weight, (5, 4, 6))),))
+    assert "expand" not in {node.op for node in graph.nodes()}
