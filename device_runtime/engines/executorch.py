@@ -35,7 +35,8 @@ class ExecuTorchSession:
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         tensors = [torch.from_numpy(array) for array in inputs]
-        return [output.numpy() for output in self._method.call(tensors)]
+        # The next run overwrites the outputs. NumPy copies them on this thread, where torch would wake its others.
+        return [output.numpy().copy() for output in self._method.call(tensors, clone_outputs=False)]
 
 
 load = ExecuTorchSession

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from device_runtime.engines import ENGINES
 from edge_sdk.emulator.run import run_emulation
 from edge_sdk.job import build_model, load_job
 from tests.support.fleets import emulate, examples, history_in, model_in, train_config, untimed, write_job
@@ -35,13 +36,15 @@ def fedavg(model, sizes, rounds, server_lr=1.0):
 @pytest.mark.parametrize(
     ("sizes", "args", "server_lr"), [([1, 3, 20, 37], {}, 1.0), ([2, 3, 20, 37], {"norm": True}, 0.5)]
 )
-def test_three_rounds_equal_a_plain_fedavg_loop(tmp_path, sizes, args, server_lr):
+@pytest.mark.parametrize("engine", ENGINES)
+def test_three_rounds_equal_a_plain_fedavg_loop(tmp_path, engine, sizes, args, server_lr):
     job = write_job(
         tmp_path,
         sizes,
         model={"build": "model.py:build", "args": args},
         train=train_config(shuffle=False),
         federation={"rounds": 3, "evaluate_every": 2, "server_optimizer": {"lr": server_lr}},
+        emulator={"engine": engine, "workers": 1},
     )
     summary = emulate(job, tmp_path / "run", "emulator.workers=2")
 
