@@ -14,9 +14,9 @@ Tensors = dict[str, Array]
 _DTYPES = {"F32": "<f4", "F64": "<f8", "F16": "<f2", "I64": "<i8", "I32": "<i4", "U8": "u1", "I8": "i1", "BOOL": "?"}
 
 
-def encode(tensors: Tensors) -> bytes:
+def encode(tensors: Tensors, metadata: dict[str, str] | None = None) -> bytes:
     # safetensors copies an array's memory as it lies, so a transposed view would be stored scrambled.
-    return safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in tensors.items()})
+    return safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in tensors.items()}, metadata)
 
 
 def decode(content: bytes | memoryview) -> Tensors:
@@ -32,6 +32,12 @@ def decode(content: bytes | memoryview) -> Tensors:
         return {name: _view(content[start:], **entry) for name, entry in header.items()}
     except (AttributeError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"not a safetensors header ({error!r})") from error
+
+
+def metadata(content: bytes | memoryview) -> dict[str, str]:
+    """What `encode` was given beside the tensors. Call it only on content that `decode` has accepted."""
+    found = json.loads(bytes(content[8 : 8 + int.from_bytes(content[:8], "little")])).get("__metadata__")
+    return {key: text for key, text in found.items() if isinstance(text, str)} if isinstance(found, dict) else {}
 
 
 def _view(body: memoryview, dtype: str, shape: list[int], data_offsets: list[int]) -> Array:

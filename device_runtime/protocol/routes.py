@@ -1,0 +1,17 @@
+"""Where a device's four requests go. Each carries `Authorization: Bearer ...`."""
+
+PROTOCOL = 1
+
+JOB = f"/v{PROTOCOL}/jobs/{{job}}"
+
+ENROL = f"{JOB}/devices"
+"""POST an `Enrolment`, with the link's token, for a `Welcome`. The rest take the device's own credential."""
+
+CHECK_IN = f"{JOB}/check-in"
+"""POST with no body, for `Orders`."""
+
+BLOB = f"{JOB}/blobs/{{sha256}}"
+"""GET the bundle or a version's weights, whole or by `Range`."""
+
+UPLOAD = f"{JOB}/reports/{{ticket}}"
+"""PUT the bytes of `upload.pack`, for an `Acknowledgement`. Repeating it changes nothing."""
