@@ -21,5 +21,5 @@ lint: setup
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable ".[host,dev]"
+	$(BIN)/pip install --editable ".[host,samples,dev]"
 	touch $@

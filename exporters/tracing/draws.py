@@ -34,7 +34,8 @@ def _gaussian(draw: Draw, mean: Any = 0.0, std: Any = 1.0, size: Sequence[int] |
 
 
 def _integers(draw: Draw, *limits_and_size: Any, **_: Any) -> Tensor:
-    low, high, size = [0, *limits_and_size][-3:]
+    *limits, size = limits_and_size
+    low, high = [0, *limits][-2:]
     return (draw(size) * (high - low)).long() + low
 
 
