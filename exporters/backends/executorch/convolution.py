@@ -11,7 +11,7 @@ from exporters import ir
 from exporters.ir import Value
 from exporters.ir.graph import Rule
 from exporters.ir.spatial import Window, Windows, counts, sizes, taps
-from exporters.lowering import depthwise, passes
+from exporters.lowering import depthwise, general
 from exporters.lowering.windows import unfold
 
 _MANY_CHANNELS = 32
@@ -123,7 +123,7 @@ def _convolution(node: Value) -> Value | None:
     # A first layer has few inputs, but if its patches are small they cost less than moving its output would.
     has_inputs = inputs >= _MANY_CHANNELS or inputs * math.prod(kernel) <= outputs
     is_wide = node.attrs["groups"] == 1 and outputs >= _MANY_CHANNELS and has_inputs
-    return (_WIDE if is_wide else passes.RULES)[node.op](node)
+    return (_WIDE if is_wide else general.RULES)[node.op](node)
 
 
 def _held(x: Value) -> Value:
@@ -134,7 +134,7 @@ def _held(x: Value) -> Value:
 
 def _keep_layout(node: Value) -> Value | None:
     """The general rules put the batch last. With batch and channel swapped, they leave the channels last."""
-    x, rule = node.args[-1], passes.RULES[node.op]
+    x, rule = node.args[-1], general.RULES[node.op]
     if x.rank < 3 or x.shape[1] < _MANY_CHANNELS or channels_last(x).op == "permute":
         return rule(node)
     order = (1, 0, *range(2, node.rank))
@@ -142,4 +142,4 @@ def _keep_layout(node: Value) -> Value | None:
     return (result := rule(replace(node, args=args, shape=shape))) and ir.permute(result, order)
 
 
-RULES: dict[str, Rule] = dict.fromkeys(passes.RULES, _keep_layout) | dict.fromkeys(_WIDE, _convolution)
+RULES: dict[str, Rule] = dict.fromkeys(general.RULES, _keep_layout) | dict.fromkeys(_WIDE, _convolution)

@@ -14,7 +14,7 @@ from exporters.ir.batch import at
 from exporters.ir.graph import Rule
 from exporters.ir.spatial import Window, counts, kernels, taps
 from exporters.lowering import depthwise
-from exporters.lowering.passes import RULES
+from exporters.lowering.general import RULES
 
 _MAX_PATCHES = 3 << 18  # Elements: 3 MB.
 

@@ -1,6 +1,5 @@
 """The general rule for each operation of `ir.spatial`, which a back end uses unless it has a better one."""
 
-from exporters.ir import Graph
 from exporters.ir.graph import Rule
 from exporters.lowering import convolution, pooling
 
@@ -14,8 +13,3 @@ RULES: dict[str, Rule] = {
     "sum_pool_grad": pooling.sum_pool_grad,
     "relu_grad": pooling.relu_grad,
 }
-
-
-def lower(graph: Graph) -> Graph:
-    """A graph with no operation from `ir.spatial`."""
-    return graph.rewrite(RULES)
