@@ -63,6 +63,7 @@ Code = Literal[
     "incapable",
     "unknown_job",
     "unknown_blob",
+    "unknown_device",
     "unknown_route",
     "unknown_ticket",
     "stale_ticket",

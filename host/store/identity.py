@@ -27,8 +27,8 @@ class JobIdentity(Schema):
     """False if the name is only that of the job's file, which is free to change."""
     seed: int
     federation: Federation
-    data: str
-    """A digest of the examples and their split."""
+    data: str | None
+    """A digest of the examples and their split. None for a served run, whose devices bring their own."""
     plugins: dict[str, str]
     """From each type that a plugin provides to a digest of its source."""
 

@@ -1,0 +1,1 @@
+"""The aggregation service: jobs served to real devices over HTTP."""

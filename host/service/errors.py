@@ -1,0 +1,41 @@
+"""Every way in which the host says no, with whose fault it is."""
+
+from typing import Literal
+
+from device_runtime.protocol.exchange import Code, Refusal
+
+_ANSWERS: dict[Code, tuple[int, Literal["device", "host", "nobody"]]] = {
+    "bad_request": (400, "device"),
+    "bad_token": (401, "device"),
+    "revoked": (403, "device"),
+    "unknown_job": (404, "device"),
+    "unknown_blob": (404, "device"),
+    "unknown_device": (404, "device"),
+    "unknown_route": (404, "device"),
+    "unknown_ticket": (404, "device"),
+    "newer_protocol": (404, "host"),
+    "too_slow": (408, "nobody"),
+    "stale_ticket": (409, "nobody"),
+    "too_large": (413, "device"),
+    "bad_update": (422, "device"),
+    "incapable": (422, "device"),
+    "too_many": (429, "device"),
+    "unavailable": (503, "host"),
+}
+
+
+class Refused(Exception):
+    """A request that changed nothing. Give `retry_after`, in seconds, if the same one may succeed later."""
+
+    def __init__(self, code: Code, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.code, self.message, self.retry_after = code, message, retry_after
+
+    @property
+    def status(self) -> int:
+        return _ANSWERS[self.code][0]
+
+    @property
+    def body(self) -> Refusal:
+        fault = _ANSWERS[self.code][1]
+        return Refusal(code=self.code, fault=fault, message=self.message, retry_after=self.retry_after)

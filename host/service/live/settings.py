@@ -1,0 +1,26 @@
+"""What a served job needs beside its bundle."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from device_runtime.privacy import Terms
+from device_runtime.tensors import Tensors
+from host.reporting.pipeline import PipelineFacts
+from host.store.identity import JobIdentity
+
+DEFAULT_KEEP_VERSIONS = 10
+
+
+@dataclass(frozen=True)
+class JobSettings:
+    identity: JobIdentity
+    """Its `data` is None: the devices hold the data, and the host's test data may change."""
+    pipeline: PipelineFacts
+    keep_versions: int = DEFAULT_KEEP_VERSIONS
+    """How many of the newest versions stay on disk, beside any that a device is training on."""
+    score: Callable[[Tensors], dict[str, float] | None] | None = None
+    """The finite metrics of some weights on the test data. It is called on a thread, one call at a time."""
+
+    @property
+    def terms(self) -> Terms | None:
+        return self.pipeline.terms
