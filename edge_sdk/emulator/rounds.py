@@ -52,7 +52,7 @@ class Rounds:
     def play(self, weights: Tensors) -> Round:
         """Fill the coordinator's current round, replacing devices that fail or decline while others remain."""
         coordinator = self._coordinator
-        played = Round(coordinator.tally, self._setup.aggregator.init(), coordinator.lr)
+        played = Round(coordinator.tally, self._setup.aggregator.init(), coordinator.tally.lr)
         waiting = arrivals(len(self._setup.population), self._setup.seed, coordinator.version)
         patience = max(_FAILURES_TOLERATED, _FAILURES_TOLERATED_PER_PLACE * coordinator.federation.cohort)
         now = 0.0  # Nothing that the coordinator times outlives a round, so each has a clock of its own.
@@ -66,7 +66,7 @@ class Rounds:
                     played.retired.append(turn.device)
             played.bytes_down += len(turns) * size_in_bytes(weights)
             played.gave_up = played.tally.failed >= patience
-        now = coordinator.deadline or now
+        now = coordinator.federation.round_timeout
         if coordinator.is_ready(now):
             coordinator.close(now)
             played.is_complete = True

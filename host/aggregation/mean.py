@@ -27,12 +27,16 @@ class Mean:
     def init(self) -> PartialSum:
         return PartialSum()
 
-    def add(self, partial: PartialSum, update: Tensors, examples: int | None) -> PartialSum:
-        """Fold in a validated update. No reference to it is kept."""
+    def add(self, partial: PartialSum, update: Tensors, examples: int | None, scale: float = 1.0) -> PartialSum:
+        """Fold in a validated update. No reference to it is kept.
+
+        `scale` shrinks the update and not its weight, so a buffer of stale updates takes a shorter step. Dividing by
+        the scales would undo that, and let one fresh update among stale ones outgrow its sensitivity.
+        """
         weight = examples if self.by_examples and examples is not None else 1
         if not weight:
             return partial
-        scaled = {name: np.multiply(diff, weight, dtype=np.float64) for name, diff in update.items()}
+        scaled = {name: np.multiply(diff, weight * scale, dtype=np.float64) for name, diff in update.items()}
         return self.merge(partial, PartialSum(scaled, weight))
 
     def merge(self, left: PartialSum, right: PartialSum) -> PartialSum:

@@ -1,30 +1,33 @@
-"""Synchronous FedAvg (McMahan et al., 2017) as a state machine: events in, time among them, and decisions out.
+"""Tasks and their updates as a state machine: events in, time among them, and decisions out.
 
-Whatever the order of events:
+Under either policy, and whatever the order of events:
 
-- a version takes at most one update from each device, and only one that was trained on the version before it;
-- it takes from `min_updates` to `devices_per_round` updates, and fewer than all only after the round's deadline;
-- each assignment ends once: as an update, a failure or a decline;
-- a device that has declined is never given another task.
+- a device holds one assignment at most, and no more than `concurrency` are open;
+- each assignment ends once: as an update, a failure, a decline or late;
+- an update counts towards one version, and is never staler than `max_staleness`;
+- a device that has declined is never given another task;
+- each event takes constant time, amortised.
 
 No tensor passes through here. The driver validates an update, asks `receive` whether it counts, and sums those that
-do. Once the round `is_ready`, it calls `close`, and saves the new version before it hands out another task.
+do. As soon as the round `is_ready`, it calls `close`, and saves the new version before it hands out another task.
 """
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
+from copy import deepcopy
 from enum import StrEnum
-from typing import NamedTuple
 
 from device_runtime.protocol.messages import Report, Task
 from host.coordinator.federation import Federation
+from host.coordinator.policies import POLICIES, staleness_weight
+from host.coordinator.state import Assignment, CoordinatorState, Rest
 from host.coordinator.tally import Tally
 from host.coordinator.tickets import Tickets
 
 
 class NoTask(StrEnum):
     WAIT = "wait"
-    """The round is full, or the device has had its turn in it."""
+    """There is no place, or the device has had its share for now."""
     RETIRED = "retired"
     FINISHED = "finished"
 
@@ -38,37 +41,53 @@ class Receipt(StrEnum):
     """The device failed or declined, and its place is free for another."""
     DUPLICATE = "duplicate"
     LATE = "late"
-    """Its assignment has expired, or its round is over."""
+    """Its assignment has expired, its round is over, or its version is past `max_staleness`."""
     UNKNOWN = "unknown"
     """This job never gave that ticket to that device."""
 
 
-class _Assignment(NamedTuple):
-    task: Task
-    expires: float
-
-
 class Coordinator:
-    """Every `now` is in seconds, on any clock that does not run backwards."""
+    """Every `now` is in seconds, on a clock that does not run backwards, even across a restore."""
 
     def __init__(
-        self, federation: Federation, *, lr: float, secret: bytes, version: int = 0, retired: Iterable[str] = ()
+        self,
+        federation: Federation,
+        *,
+        lr: float,
+        secret: bytes,
+        version: int = 0,
+        retired: Iterable[str] = (),
+        state: CoordinatorState | None = None,
     ) -> None:
+        """Carry on from a `state`, or else begin the round that starts from `version`."""
         self.federation = federation
-        self.version = version
         self.retired = set(retired)
         self._base_lr = lr
         self._tickets = Tickets(secret)
-        self._begin_round()
+        state = state or CoordinatorState(version=version, now=0, serial=0, tally=self._new_tally(version))
+        self.version, self.tally = state.version, deepcopy(state.tally)
+        self._now, self._serial, self._is_crowded = state.now, state.serial, state.is_crowded
+        self._policy = POLICIES[federation.mode](federation, state.senders, state.since)
+        self._buffer = dict.fromkeys(state.buffer)
+        # Assignments all last equally long, as do rests, so each of these is also in order of expiry.
+        self._open = OrderedDict((assignment.device, assignment) for assignment in state.assignments)
+        self._rests = OrderedDict((rest.device, rest) for rest in state.rests)
+        self._users = Counter(assignment.task.version for assignment in state.assignments)
 
-    def _begin_round(self) -> None:
-        self.lr = self.federation.lr_schedule.rate(self._base_lr, self.version)
-        self.tally = Tally()
-        self.deadline: float | None = None  # The first assignment sets it, so waiting for devices costs nothing.
-        self._serial = 0
-        self._open: OrderedDict[str, _Assignment] = OrderedDict()
-        self._answered: set[str] = set()
-        self._rests_until: dict[str, float] = {}
+    def snapshot(self) -> CoordinatorState:
+        """All but `retired`, which grows with the population, and so is the driver's to keep."""
+        return CoordinatorState.model_construct(
+            version=self.version,
+            now=self._now,
+            serial=self._serial,
+            tally=deepcopy(self.tally),
+            assignments=tuple(self._open.values()),
+            rests=tuple(self._rests.values()),
+            buffer=tuple(self._buffer),
+            senders=tuple(self._policy.senders),
+            since=self._policy.since,
+            is_crowded=self._is_crowded,
+        )
 
     @property
     def is_finished(self) -> bool:
@@ -76,8 +95,21 @@ class Coordinator:
 
     @property
     def vacancies(self) -> int:
-        """How many more devices the round would give a task to."""
-        return 0 if self.is_finished else self.federation.cohort - self.tally.updates - len(self._open)
+        """How many more devices would be given a task."""
+        return 0 if self.is_finished or self._is_full else self._policy.vacancies(len(self._open), self.tally.updates)
+
+    def versions_in_use(self) -> set[int]:
+        """Those whose weights a device may yet ask for: the newest, and any that an open assignment names."""
+        return {self.version, *self._users}
+
+    def next_deadline(self) -> float | None:
+        """When time alone could next change something."""
+        moments = [self._policy.deadline]
+        if self._open:
+            moments.append(next(iter(self._open.values())).expires)
+        if self._rests:
+            moments.append(next(iter(self._rests.values())).until)
+        return min((moment for moment in moments if moment is not None and moment > self._now), default=None)
 
     def check_in(self, device: str, now: float) -> Task | NoTask:
         """A device asks for work. One that already holds an assignment gets the same one back."""
@@ -88,55 +120,104 @@ class Coordinator:
             return NoTask.RETIRED
         if device in self._open:
             return self._open[device].task
-        if not self.vacancies or now < self._rests_until.get(device, now):
+        others_are_about = bool(self._open) or self._is_crowded
+        if device in self._rests or self._policy.holds_back(device, now, others_are_about=others_are_about):
             return NoTask.WAIT
-        self._serial += 1
-        task = Task(ticket=self._tickets.issue(device, self.version, self._serial), version=self.version, lr=self.lr)
-        self._open[device] = assignment = _Assignment(task, now + self.federation.round_timeout)
-        if self.deadline is None:
-            self.deadline = assignment.expires
-        return task
+        self._is_crowded = not self.vacancies
+        return NoTask.WAIT if self._is_crowded else self._assign(device, now)
+
+    def expected(self, device: str, ticket: str, now: float) -> Task | Receipt:
+        """The task, if a report on `ticket` would be taken; otherwise the receipt that it would get."""
+        self.tick(now)
+        if (assignment := self._open.get(device)) and assignment.task.ticket == ticket:
+            is_too_late = self.is_finished or (self._is_full and self.federation.mode == "sync")
+            return Receipt.LATE if is_too_late else assignment.task
+        if self._tickets.version_of(ticket, device) is None:
+            return Receipt.UNKNOWN
+        is_known = ticket in self._buffer or (device in self._rests and self._rests[device].ticket == ticket)
+        return Receipt.DUPLICATE if is_known else Receipt.LATE
+
+    def staleness_weight(self, task: Task) -> float:
+        """What the update of an open assignment is scaled by, if it is received before the next `close`."""
+        return staleness_weight(self.version - task.version)
 
     def receive(self, device: str, report: Report, now: float) -> Receipt:
         """A device answers. The driver passes an update that failed validation as a `failed` report."""
-        self.tick(now)
-        assignment = self._open.get(device)
-        if assignment is None or assignment.task.ticket != report.ticket:
-            if self._tickets.version_of(report.ticket, device) is None:
-                return Receipt.UNKNOWN
-            return Receipt.DUPLICATE if report.ticket in self._answered else Receipt.LATE
-        del self._open[device]
-        self._answered.add(report.ticket)
+        task = self.expected(device, report.ticket, now)
+        if isinstance(task, Receipt):
+            return task
         if report.outcome == "done":
-            self.tally.count_update(report)
-            self._rests_until[device] = float("inf")
+            if self._is_full:
+                raise RuntimeError(f"the buffer is full: close round {self.version + 1} before the next update")
+            self._end(device)
+            self._buffer[task.ticket] = None
+            self._policy.accepted(device, now)
+            self.tally.count_update(report, self.version - task.version)
             return Receipt.ACCEPTED
+        self._end(device)
+        # Otherwise one broken device could take the same place again and again.
+        self._rests[device] = Rest(device, task.ticket, now + self.federation.pause)
         if report.outcome == "declined":
             self.tally.declined += 1
             self.retired.add(device)
         else:
             self.tally.count_failure(device, report.error or f"it {report.outcome}, and gave no reason")
-            # Otherwise one broken device could take the same place again and again.
-            self._rests_until[device] = assignment.expires
         return Receipt.NOTED
 
+    def release(self, device: str) -> None:
+        """Free the place of a device that is no longer welcome. An update that it has already sent stays in the sum."""
+        if device in self._open:
+            self._end(device)
+            self.tally.count_failure(device, "it was revoked")
+
     def tick(self, now: float) -> None:
-        """Time passes. Assignments all last equally long, so they expire in the order that they were made."""
-        while self._open and next(iter(self._open.values())).expires <= now:
-            device, _ = self._open.popitem(last=False)
-            self.tally.count_failure(device, f"no answer within {self.federation.round_timeout:g} s")
+        """Time passes."""
+        self._now = now
+        while self._open and (oldest := next(iter(self._open.values()))).expires <= now:
+            self._end(oldest.device)
+            self.tally.count_failure(oldest.device, f"no answer within {self.federation.round_timeout:g} s")
+        while self._rests and next(iter(self._rests.values())).until <= now:
+            self._rests.popitem(last=False)
 
     def is_ready(self, now: float) -> bool:
         """Whether the updates so far make a version. Short of `min_updates`, a round outlasts its deadline."""
-        overdue = self.deadline is not None and now >= self.deadline
-        return self.tally.updates >= (self.federation.min_updates if overdue else self.federation.cohort)
+        return self.tally.updates >= self._policy.updates_needed(now)
 
     def close(self, now: float) -> Tally:
-        """End a round that `is_ready`, and begin the next. Devices that are still at work count as failed."""
+        """End a round that `is_ready`, and begin the next. Work that can no longer count is late, and loses its place."""
         if not self.is_ready(now):
             raise RuntimeError(f"round {self.version + 1} cannot close with {self.tally.updates} updates")
-        self.tick(float("inf"))
-        tally = self.tally
+        self.tick(now)
         self.version += 1
-        self._begin_round()
+        oldest_usable = self.version - self.federation.staleness_limit
+        while self._open and (oldest := next(iter(self._open.values()))).task.version < oldest_usable:
+            self._end(oldest.device)
+            self.tally.late += 1
+        self._buffer.clear()
+        self._rests.clear()
+        self._policy.closed()
+        tally, self.tally = self.tally, self._new_tally(self.version)
         return tally
+
+    @property
+    def _is_full(self) -> bool:
+        return self.tally.updates >= self.federation.cohort
+
+    def _new_tally(self, version: int) -> Tally:
+        return Tally(lr=self.federation.lr_schedule.rate(self._base_lr, version))
+
+    def _assign(self, device: str, now: float) -> Task:
+        # Serials keep up with the clock, so those that a restore has forgotten are not used again.
+        self._serial = max(self._serial + 1, int(now * 1e6))
+        ticket = self._tickets.issue(device, self.version, self._serial)
+        task = Task(ticket=ticket, version=self.version, lr=self.tally.lr)
+        self._open[device] = Assignment(device, task, now + self.federation.round_timeout)
+        self._users[self.version] += 1
+        self._policy.assigned(now)
+        return task
+
+    def _end(self, device: str) -> None:
+        version = self._open.pop(device).task.version
+        self._users[version] -= 1
+        if not self._users[version]:
+            del self._users[version]

@@ -1,10 +1,12 @@
 """What a run says of itself. Every number is finite, so these are always valid JSON."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from device_runtime.schema import Schema
+from host.coordinator.tally import Tally
 
 Stopped = Literal["finished", "privacy_budget", "interrupted"]
 
@@ -18,6 +20,10 @@ class RoundRecord(Schema):
     """Devices that raised, sent an invalid update, aborted or ran out of time."""
     declined: NonNegativeInt = 0
     """Devices whose privacy budget was spent."""
+    late: NonNegativeInt = 0
+    """Devices still at work when this version left their task too old to count."""
+    staleness: NonNegativeFloat = 0.0
+    """How many versions behind its updates were, on average."""
     examples: NonNegativeInt | None = None
     """None under differential privacy, where devices withhold their counts."""
     lr: NonNegativeFloat | None = None
@@ -32,6 +38,27 @@ class RoundRecord(Schema):
     """Wall time, without evaluation."""
     epsilon: NonNegativeFloat | None = None
     """The most that any device has spent so far."""
+
+    @classmethod
+    def of(
+        cls, version: int, tally: Tally, *, bytes_up: int, bytes_down: int, seconds: float, epsilon: float | None
+    ) -> Self:
+        """Of a closed round, before any evaluation."""
+        return cls(
+            version=version,
+            updates=tally.updates,
+            failed=tally.failed,
+            declined=tally.declined,
+            late=tally.late,
+            staleness=tally.staleness / tally.updates,
+            examples=tally.examples,
+            lr=tally.lr,
+            stats=tally.stats,
+            bytes_up=bytes_up,
+            bytes_down=bytes_down,
+            seconds=seconds,
+            epsilon=epsilon,
+        )
 
 
 class PrivacySpent(Schema):
@@ -52,3 +79,24 @@ class RunSummary(Schema):
     """The final model's scores, as in `RoundRecord`. None without test data."""
     privacy: PrivacySpent | None
     stopped: Stopped
+
+    @classmethod
+    def of(
+        cls,
+        history: Sequence[RoundRecord],
+        *,
+        metrics: dict[str, float] | None,
+        privacy: PrivacySpent | None,
+        stopped: Stopped,
+    ) -> Self:
+        updates, seconds = sum(record.updates for record in history), sum(record.seconds for record in history)
+        return cls(
+            rounds=len(history),
+            updates=updates,
+            updates_per_second=updates / seconds if seconds else 0.0,
+            bytes_up=sum(record.bytes_up for record in history),
+            bytes_down=sum(record.bytes_down for record in history),
+            metrics=metrics,
+            privacy=privacy,
+            stopped=stopped,
+        )

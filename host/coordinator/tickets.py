@@ -4,7 +4,7 @@ import hashlib
 import hmac
 import re
 
-_TICKET = re.compile(r"([0-9]{1,18})\.([0-9]{1,18})\.[0-9a-f]{32}")
+_TICKET = re.compile(r"([0-9]{1,18})\.([0-9]{1,24})\.[0-9a-f]{32}")
 
 
 class Tickets:
