@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
 
-from edge_sdk import terminal
+from device_runtime.console import terminal
 from edge_sdk.emulator.observer import Observer
 from host.coordinator.records import RoundRecord
 from host.reporting import figures

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 from device_runtime.bundle.archive import Bundle
 from device_runtime.bundle.manifest import Manifest
+from device_runtime.console.terminal import inert_line
 from device_runtime.errors import BundleError, ConfigError
 from edge_sdk.cli.shipping_cost import ShippingCost
-from edge_sdk.terminal import inert_line
 from host.reporting import figures
 from host.reporting.facts import bytes_per_round, describe_model, weights_by_kind
 from host.reporting.pipeline import PipelineFacts, describe_pipeline

@@ -1,8 +1,8 @@
 from pathlib import Path
 
+from device_runtime.console.session import tell, working
 from edge_sdk import api
 from edge_sdk.cli.options import AsJson, Overrides, Overwrite, RunFolder
-from edge_sdk.cli.session import tell, working
 from edge_sdk.cli.summary import conclude_run
 from edge_sdk.extras import require_host
 

@@ -1,6 +1,6 @@
+from device_runtime.console.session import working
 from edge_sdk import api
 from edge_sdk.cli.options import AsJson, JobFile, Overrides, Overwrite, RunFolder
-from edge_sdk.cli.session import working
 from edge_sdk.cli.summary import conclude_run
 
 

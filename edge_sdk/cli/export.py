@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
+from device_runtime.console.session import answer, working
 from edge_sdk import api
 from edge_sdk.cli.options import AsJson
-from edge_sdk.cli.session import answer, working
 
 
 def export(

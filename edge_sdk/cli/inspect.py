@@ -3,8 +3,8 @@ from typing import Annotated
 
 import typer
 
+from device_runtime.console.session import answer, working
 from edge_sdk.cli.options import AsJson
-from edge_sdk.cli.session import answer, working
 
 
 def inspect(

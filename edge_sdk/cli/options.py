@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from device_runtime.console.program import AsJson as AsJson
+
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A job file, in YAML or JSON.")]
 RunFolder = Annotated[
     Path, typer.Option("--out", "-o", metavar="RUN", help="The run's folder. A run of the same job there resumes.")
@@ -14,4 +16,3 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a job key, as in federation.rounds=5. Repeatable."),
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]

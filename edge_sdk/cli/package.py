@@ -3,9 +3,9 @@ from typing import Annotated
 
 import typer
 
+from device_runtime.console.session import answer, tell, working
 from edge_sdk import api
 from edge_sdk.cli.options import AsJson, JobFile, Overrides
-from edge_sdk.cli.session import answer, tell, working
 
 
 def package(

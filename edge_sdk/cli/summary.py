@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import typer
 
+from device_runtime.console.session import INTERRUPTED, answer, tell
 from edge_sdk.api import RunResult
-from edge_sdk.cli.session import INTERRUPTED, answer, tell
 
 
 def conclude_run(result: RunResult, *, overwrite: bool, as_json: bool) -> None:

@@ -6,10 +6,10 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from device_runtime.console.interrupts import stop_requests
 from device_runtime.errors import EdgeError
 from device_runtime.pipeline.interfaces import Signal
 from edge_sdk.emulator.devices import Devices
-from edge_sdk.emulator.interrupts import stop_requests
 from edge_sdk.emulator.observer import Observer
 from edge_sdk.emulator.pool import WorkerDied, WorkerPool
 from edge_sdk.emulator.preparation import Plan, announce_privacy, prepare

@@ -11,9 +11,9 @@ from typing import Any
 
 import typer
 
+from device_runtime.console import terminal
 from device_runtime.distribution import PACKAGES
 from device_runtime.errors import EdgeError
-from edge_sdk import terminal
 
 MISTAKE = 2
 INTERRUPTED = 130

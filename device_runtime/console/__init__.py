@@ -1,0 +1,1 @@
+"""What `edge-device` and `edge-sdk` share: how they print, fail and stop."""
