@@ -57,6 +57,7 @@ class Acknowledgement(Answer):
 
 Code = Literal[
     "bad_request",
+    "bad_range",
     "bad_update",
     "bad_token",
     "revoked",
@@ -65,6 +66,7 @@ Code = Literal[
     "unknown_blob",
     "unknown_device",
     "unknown_route",
+    "wrong_method",
     "unknown_ticket",
     "stale_ticket",
     "too_large",
