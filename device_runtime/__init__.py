@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from device_runtime.errors import ConfigError, EdgeError
 
 if TYPE_CHECKING:
+    from device_runtime.client.device import Device
     from device_runtime.config import ComponentResolver, process_train_config
     from device_runtime.pipeline.interfaces import (
         DXO,
@@ -29,6 +30,7 @@ __all__ = [
     "Context",
     "DataSource",
     "Dataset",
+    "Device",
     "EdgeError",
     "EventHandler",
     "EventType",
@@ -39,12 +41,14 @@ __all__ = [
     "process_train_config",
 ]
 
+_MODULES = {"ComponentResolver": "config", "process_train_config": "config", "Device": "client.device"}
+
 
 def __getattr__(name: str) -> Any:
     # Every command imports `device_runtime.errors`, and so this file, which must not cost it NumPy.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "config" if name in ("ComponentResolver", "process_train_config") else "pipeline.interfaces"
+    module = _MODULES.get(name, "pipeline.interfaces")
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)
 
 

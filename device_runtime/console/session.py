@@ -35,6 +35,20 @@ def working() -> Iterator[None]:
         raise typer.Exit(INTERRUPTED) from None
 
 
+@contextmanager
+def narrating(name: str) -> Iterator[None]:
+    """Show the progress that the logger `name` reports."""
+    logger, handler = logging.getLogger(name), _Progress()
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
 def answer(facts: Mapping[str, Any], sheet: Mapping[str, str | Sequence[str]], *, as_json: bool) -> None:
     """Print a command's result: its `facts` for a program, or its `sheet` for a person."""
     if as_json:
@@ -64,6 +78,12 @@ def _stdout_held_back() -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(original, _STDOUT)
         os.close(original)
+
+
+class _Progress(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno < logging.WARNING:
+            tell(terminal.inert_line(record.getMessage()))
 
 
 class _OurWarnings(logging.Handler):

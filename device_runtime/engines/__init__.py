@@ -1,4 +1,4 @@
 """Stock inference runtimes, and the slot filling that makes them train."""
 
 ENGINES = ("onnx", "executorch")
-"""Each has a module here, whose `load(program)` gives a `Session`."""
+"""Each has a module here, whose `load(program)` gives a `Session`, and whose `RUNTIME` says what runs it."""

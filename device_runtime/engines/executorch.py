@@ -4,6 +4,7 @@ import contextlib
 import io
 import warnings
 from collections.abc import Sequence
+from importlib.metadata import version
 
 from device_runtime.errors import EdgeError
 from device_runtime.tensors import Array
@@ -18,6 +19,8 @@ except ModuleNotFoundError as error:
         f"the executorch engine needs the host extra ({error.name} is missing); "
         'in the checkout, run: pip install ".[host]"'
     ) from None
+
+RUNTIME = f"ExecuTorch {version('executorch')}"
 
 # Frozen weights are read-only memory maps, and no program writes to its inputs.
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)

@@ -46,6 +46,15 @@ class CompiledModel:
         draws = _LazyDraws()
         return self._evaluate.call(self._evaluate.start(self.bundle.frozen | weights), batch, draws)
 
+    @property
+    def runtime(self) -> str:
+        """The name and version of the library that runs the programs."""
+        return self._module.RUNTIME
+
+    @property
+    def _module(self) -> Any:
+        return importlib.import_module(f"device_runtime.engines.{self.engine}")
+
     @cached_property
     def _train(self) -> "_Function":
         return self._load(self.manifest.train)
@@ -55,8 +64,7 @@ class CompiledModel:
         return self._load(self.manifest.evaluate)
 
     def _load(self, program: Program) -> "_Function":
-        engine = importlib.import_module(f"device_runtime.engines.{self.engine}")
-        return _Function(program, engine.load(bytes(self.bundle.read(program.files[self.engine]))))
+        return _Function(program, self._module.load(bytes(self.bundle.read(program.files[self.engine]))))
 
 
 class Training:

@@ -6,6 +6,8 @@ import onnxruntime
 
 from device_runtime.tensors import Array
 
+RUNTIME = f"ONNX Runtime {onnxruntime.__version__}"
+
 
 class OnnxSession:
     def __init__(self, program: bytes) -> None:

@@ -1,0 +1,100 @@
+"""The state folder. A body is on disk before `state.json` names it, so replacing that one file commits both."""
+
+import hashlib
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from device_runtime.client.memory import Memory, Outgoing, Store
+from device_runtime.errors import EdgeError
+from device_runtime.files import write_atomically
+from device_runtime.text import read_text
+
+FORMAT_VERSION = 1
+MAX_STATE_MEBIBYTES = 16
+
+STATE = "state.json"
+LOCK = "device.lock"
+OUTBOX = "outbox"
+BLOBS = "blobs"
+
+
+class StateFolder(Store):
+    """Holds the folder's lock until it is closed."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = filelock.FileLock(path / LOCK, blocking=False, thread_local=False)
+        try:
+            path.mkdir(0o700, parents=True, exist_ok=True)
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise EdgeError(f"another device is using {path}; give each device a state folder of its own") from None
+        except OSError as error:
+            raise EdgeError(f"cannot keep state in {path}: {error.strerror}; name a folder that is writable") from error
+        try:
+            self.memory = self._read()
+        except BaseException:
+            self.close()
+            raise
+        self._tidy()
+
+    def save(self, memory: Memory, body: bytes | None = None) -> None:
+        if body is not None:
+            write_atomically(self._body_path(hashlib.sha256(body).hexdigest()), body, private=True)
+        content = memory.model_dump(mode="json")
+        document = {"format_version": FORMAT_VERSION, "sha256": _checksum(content), "memory": content}
+        write_atomically(self._path / STATE, json.dumps(document, indent=1).encode(), private=True)
+        spent, self.memory = self.memory.bodies() - memory.bodies(), memory
+        if spent:
+            self._tidy()
+
+    def body(self, outgoing: Outgoing) -> bytes | None:
+        try:
+            body = self._body_path(outgoing.sha256).read_bytes()
+        except OSError:
+            return None
+        return body if hashlib.sha256(body).hexdigest() == outgoing.sha256 else None
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def _body_path(self, sha256: str) -> Path:
+        return self._path / OUTBOX / f"{sha256}.report"
+
+    def _read(self) -> Memory:
+        path = self._path / STATE
+        if not path.exists():
+            if (self._path / BLOBS).exists():  # Nothing is fetched before a credential has been stored.
+                raise self._damaged("is missing")
+            return Memory.new()
+        try:
+            document = json.loads(read_text(path, MAX_STATE_MEBIBYTES, EdgeError))
+            if (version := document["format_version"]) > FORMAT_VERSION:
+                raise EdgeError(f"{path} has format {version}, and this release reads {FORMAT_VERSION}; upgrade it")
+            if document["sha256"] != _checksum(document["memory"]):
+                raise self._damaged("does not match its checksum")
+            return Memory.model_validate(document["memory"])
+        except (KeyError, RecursionError, TypeError, ValueError) as error:
+            raise self._damaged("is damaged") from error
+
+    def _tidy(self) -> None:
+        """Remove the bodies that nothing names, and the drafts that a killed process left."""
+        outbox, wanted = self._path / OUTBOX, set(map(self._body_path, self.memory.bodies()))
+        drafts = (*self._path.glob(f".{STATE}.*.part"), *outbox.glob(".*.report.*.part"))
+        for path in {*drafts, *outbox.glob(f"{'[0-9a-f]' * 64}.report")} - wanted:
+            with suppress(OSError):
+                path.unlink()
+
+    def _damaged(self, problem: str) -> EdgeError:
+        return EdgeError(
+            f"{self._path / STATE} {problem}, and with it the record of the privacy spent, so this device will not "
+            "train; restore the file, or use a new state folder, which starts the budget afresh"
+        )
+
+
+def _checksum(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,197 @@
+"""One device's side of the protocol, a step at a time. Real and emulated devices both run this.
+
+Whenever it is killed, and whatever the network loses:
+
+- its credential is stored before the host hears of it, so it enrols once;
+- an answer and its privacy charge are stored together before a byte of it leaves;
+- only those bytes are ever sent as that ticket's update, so no ticket is noised or charged twice.
+"""
+
+import hashlib
+import logging
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from device_runtime.bundle.manifest import Manifest
+from device_runtime.client.connection import Away
+from device_runtime.client.dialling import is_loopback
+from device_runtime.client.host import Host, Refused
+from device_runtime.client.memory import Membership, Memory, Outgoing, Store
+from device_runtime.client.waiting import Backoff, Brake, bounded
+from device_runtime.client.workshop import Workshop
+from device_runtime.pipeline.interfaces import DataSource
+from device_runtime.pipeline.steps import Aborted, stop_if_aborted
+from device_runtime.protocol import upload
+from device_runtime.protocol.exchange import Blob, Welcome
+from device_runtime.protocol.link import JoinLink
+from device_runtime.protocol.messages import Report, Task
+
+LOCAL_BACKOFF_CAP, BACKOFF_CAP = 1.0, 60.0
+PAUSE_SECONDS = 1.0
+FAREWELL_SECONDS = 15.0
+"""How long a device that was told of the job's end looks for the host, which may be back with more rounds."""
+
+_TOO_LATE = ("stale_ticket", "unknown_ticket")
+_UNFIT = ("bad_update", "bad_request", "too_large")
+
+_log = logging.getLogger(__name__)
+
+
+class Step(NamedTuple):
+    status: Literal["reported", "waiting", "away", "paused", "aborted", "retired", "finished"]
+    retry_after: float = 0.0
+    """Seconds until the next step is worth taking."""
+
+    @property
+    def is_last(self) -> bool:
+        return self.status in ("aborted", "retired", "finished")
+
+
+class Participant:
+    def __init__(
+        self, link: JoinLink, store: Store, workshop: Workshop, fit: Callable[[Manifest], DataSource], brake: Brake
+    ) -> None:
+        self._store, self._workshop, self._fit, self._brake = store, workshop, fit, brake
+        self._base = link.base
+        self._job = f"{link.job}.{link.signer}"  # Neither a new address nor a new token makes it another job.
+        self._backoff = Backoff(LOCAL_BACKOFF_CAP if is_loopback(link) else BACKOFF_CAP)
+        self._away_since: float | None = None
+        self._is_enrolled = False
+        self._data: DataSource | None = None
+        self.counts: Counter[str] = Counter()
+        """Of `updates` accepted, tasks `failed`, answers that came too `late`, and `bytes_up`."""
+
+    @property
+    def name(self) -> str | None:
+        """What the host's operator knows it by."""
+        membership = self._store.memory.jobs.get(self._job)
+        return membership.welcome.device if membership and membership.welcome else None
+
+    def step(self, host: Host) -> Step:
+        """Do all that can be done without waiting, up to one task. What no retry can mend raises EdgeError."""
+        try:
+            stop_if_aborted(self._brake)
+            step = self._advance(host)
+        except Aborted:
+            return Step("aborted") if self._brake.is_aborted else Step("paused", PAUSE_SECONDS)
+        except Away as away:
+            return self._retry(away)
+        self._away_since = None
+        self._backoff.reset()
+        return step
+
+    @property
+    def _membership(self) -> Membership:
+        return self._store.memory.jobs[self._job]
+
+    def _advance(self, host: Host) -> Step:
+        if self._job not in self._store.memory.jobs:
+            self._store.save(self._with(Membership(credential=secrets.token_urlsafe(32))))
+        try:
+            if (outgoing := self._membership.outgoing) and outgoing.status == "pending":
+                return self._send(host, outgoing)
+            if not self._is_enrolled:
+                self._join(host)
+            return self._ask_for_work(host)
+        except Refused as refusal:
+            if refusal.code == "unknown_blob" and self._is_enrolled:  # The version went with the expired task.
+                raise Away("the task's weights are gone") from None
+            if refusal.code == "bad_token" and self._membership.welcome:  # The host was restored from a backup.
+                self._is_enrolled = False
+                self._settle("settled", welcome=None)
+                raise Away("it no longer knows this device, which will enrol again") from None
+            raise
+
+    def _join(self, host: Host) -> None:
+        welcome = self._enrol(host)
+        if welcome != self._membership.welcome:
+            self._remember(welcome=welcome)
+        manifest = self._workshop.prepare(welcome.bundle, partial(host.download, self._membership.credential))
+        self._data, self._is_enrolled = self._fit(manifest), True
+        _log.info("Joined %r as device %s", manifest.name, welcome.device)
+
+    def _enrol(self, host: Host) -> Welcome:
+        """Again at each start, since the host may have a new bundle. A member outlasts the link that let it in."""
+        try:
+            return host.enrol(self._workshop.enrolment(self._membership.credential))
+        except Refused as refusal:
+            if refusal.code == "bad_token" and self._membership.welcome:
+                return self._membership.welcome
+            raise
+
+    def _ask_for_work(self, host: Host) -> Step:
+        orders = host.check_in(self._membership.credential)
+        if orders.status in ("retired", "finished"):
+            self._remember(is_over=True, outgoing=None)
+            return Step(orders.status)
+        if self._membership.is_over:
+            self._remember(is_over=False)
+        if orders.task is None or orders.weights is None:
+            return Step("waiting", bounded(orders.retry_after))
+        outgoing = self._membership.outgoing
+        if outgoing is None or outgoing.ticket != orders.task.ticket:
+            outgoing = self._train(host, orders.task, orders.weights)
+        return self._send(host, outgoing)
+
+    def _train(self, host: Host, task: Task, blob: Blob) -> Outgoing:
+        assert self._data is not None
+        weights = self._workshop.weights(blob, partial(host.download, self._membership.credential))
+        memory = self._store.memory
+        report, update, state = self._workshop.train(task, weights, self._data, memory.device, self._brake)
+        if report.outcome == "aborted":
+            stop_if_aborted(self._brake)  # Unreported, so that the task is still this device's if it is soon back.
+        if report.error:
+            _log.warning("a task failed: %s", report.error)
+        body = upload.pack(report, update)
+        outgoing = Outgoing(ticket=task.ticket, sha256=hashlib.sha256(body).hexdigest())
+        self._store.save(self._with(self._membership.replace(outgoing=outgoing)).replace(device=state), body)
+        _log.info("Version %d: %s", task.version, report.outcome)
+        self.counts["failed"] += report.outcome in ("failed", "aborted")
+        return outgoing
+
+    def _send(self, host: Host, outgoing: Outgoing) -> Step:
+        stored = None if outgoing.status == "rejected" else self._store.body(outgoing)
+        # Training again would be a second release, so all that is left is to free the place for another device.
+        body = stored or upload.pack(
+            Report(ticket=outgoing.ticket, outcome="failed", error="its answer was lost or refused"), {}
+        )
+        try:
+            acknowledgement = host.upload(self._membership.credential, outgoing.ticket, body)
+        except Refused as refusal:
+            if refusal.code in _TOO_LATE:
+                self.counts["late"] += 1
+                self._settle("settled")
+            elif refusal.code in _UNFIT and stored:
+                _log.warning("%s", refusal)
+                self.counts["failed"] += 1
+                self._settle("rejected")
+            else:
+                raise
+            return Step("waiting", bounded(0))
+        self._settle("settled" if stored else "rejected")
+        self.counts.update(updates=acknowledgement.status == "accepted", bytes_up=len(body))
+        return Step("reported", bounded(acknowledgement.retry_after))
+
+    def _retry(self, away: Away) -> Step:
+        now = time.monotonic()
+        if self._away_since is None:
+            self._away_since = now
+            _log.info("Waiting for %s: %s", self._base, away)
+        if self._membership.is_over and now - self._away_since >= FAREWELL_SECONDS:
+            return Step("finished")
+        return Step("away", self._backoff.next() if away.retry_after is None else bounded(away.retry_after))
+
+    def _settle(self, status: str, **changes: Any) -> None:
+        outgoing = self._membership.outgoing
+        self._remember(outgoing=outgoing and outgoing.replace(status=status), **changes)
+
+    def _remember(self, **changes: Any) -> None:
+        self._store.save(self._with(self._membership.replace(**changes)))
+
+    def _with(self, membership: Membership) -> Memory:
+        memory = self._store.memory
+        return memory.replace(jobs=memory.jobs | {self._job: membership})

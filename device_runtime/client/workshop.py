@@ -1,0 +1,118 @@
+"""What it takes to answer a job's tasks: its bundle, checked and loaded, and the latest weights."""
+
+import platform
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from device_runtime import tensors
+from device_runtime.bundle.archive import MAX_UNPACKED_BYTES, WEIGHTS, Bundle
+from device_runtime.bundle.manifest import Manifest
+from device_runtime.bundle.self_test import run_self_test
+from device_runtime.client.cache import Cache, Download
+from device_runtime.components import registry
+from device_runtime.engines.model import CompiledModel
+from device_runtime.errors import BundleError, ConfigError
+from device_runtime.files import write_atomically
+from device_runtime.pipeline.interfaces import DataSource, Filter, Signal
+from device_runtime.pipeline.runner import Pipeline, Result
+from device_runtime.pipeline.state import DeviceState
+from device_runtime.privacy import Terms
+from device_runtime.protocol.exchange import Blob, Enrolment
+from device_runtime.protocol.messages import Task
+from device_runtime.randomness import Randomness
+from device_runtime.tensors import Tensors
+
+_ROOM_FOR_METADATA = 1 << 20
+
+
+@dataclass(frozen=True)
+class Equipment:
+    """What an app brings to a job."""
+
+    engine: str = "onnx"
+    components: Mapping[str, type] = field(default_factory=dict)
+    in_filters: Sequence[Filter] = ()
+    out_filters: Sequence[Filter] = ()
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    blob: Blob
+    bundle: Bundle
+    pipeline: Pipeline
+
+
+class Workshop:
+    """Any number of devices on any number of threads may share one, and then fetch and load each thing once."""
+
+    def __init__(self, cache: Cache, signer: str, equipment: Equipment, *, versions_kept: int = 1) -> None:
+        self._cache, self._signer, self._equipment, self._versions_kept = cache, signer, equipment, versions_kept
+        self._types = tuple(registry(equipment.components))
+        self._loaded: _Loaded | None = None
+        self._versions: dict[str, Tensors] = {}
+        self._fetching, self._training = threading.Lock(), threading.Lock()
+
+    @property
+    def privacy(self) -> Terms | None:
+        return self._loaded.pipeline.privacy if self._loaded else None
+
+    @property
+    def bytes_down(self) -> int:
+        return self._cache.bytes_down
+
+    def enrolment(self, credential: str) -> Enrolment:
+        return Enrolment(credential=credential, engines=(self._equipment.engine,), component_types=self._types)
+
+    def prepare(self, blob: Blob, download: Download) -> Manifest:
+        """Have this bundle ready to train, or raise the reason why it never will be."""
+        with self._fetching:
+            if self._loaded is None or self._loaded.blob != blob:
+                path = self._cache.fetch(blob, download, what="the bundle", limit=MAX_UNPACKED_BYTES)
+                self._loaded = self._load(blob, Bundle(path, signer=self._signer))
+            return self._loaded.bundle.manifest
+
+    def weights(self, blob: Blob, download: Download) -> Tensors:
+        assert self._loaded
+        bundle = self._loaded.bundle
+        if blob.sha256 == bundle.manifest.files.get(WEIGHTS):
+            return bundle.starting_weights
+        with self._fetching:
+            if blob.sha256 not in self._versions:
+                while len(self._versions) >= self._versions_kept:
+                    del self._versions[next(iter(self._versions))]
+                self._cache.keep_only({self._loaded.blob.sha256, blob.sha256})
+                limit = bundle.unpacked_size(WEIGHTS) + _ROOM_FOR_METADATA
+                path = self._cache.fetch(blob, download, what="the weights", limit=limit)
+                try:
+                    self._versions[blob.sha256] = tensors.decode(path.read_bytes())
+                except ValueError as error:
+                    raise BundleError(f"the host's weights are unreadable ({error}); tell its operator") from error
+            return self._versions[blob.sha256]
+
+    def train(self, task: Task, weights: Tensors, data: DataSource, state: DeviceState, abort: Signal) -> Result:
+        assert self._loaded
+        with self._training:
+            return self._loaded.pipeline.run(task, weights, data, state, Randomness(), abort)
+
+    def _load(self, blob: Blob, bundle: Bundle) -> _Loaded:
+        own = self._equipment
+        for name in bundle.manifest.component_types:
+            if name not in self._types and f"{name.partition('.')[0]}.*" not in self._types:
+                raise ConfigError(f"the job needs the component type {name!r:.80}; give it to Device in `components`")
+        model = CompiledModel(bundle, own.engine)
+        pipeline = Pipeline(model, own.components, own.in_filters, own.out_filters)
+        self._test_once(blob, model)
+        return _Loaded(blob, bundle, pipeline)
+
+    def _test_once(self, blob: Blob, model: CompiledModel) -> None:
+        note = self._cache.note(blob)
+        passed = f"passed on {model.runtime}, NumPy {np.__version__}, {platform.machine()}\n".encode()
+        with suppress(OSError):
+            if note.read_bytes() == passed:
+                return
+        run_self_test(model)
+        write_atomically(note, passed)
