@@ -31,7 +31,7 @@ from exporters.models.recipe import plain_kernels
 from host.packager import Blueprint, package
 
 BATCH, LR = 20, 1e-4
-TURNS, SECONDS_A_TURN = 9, 0.15
+TURNS, SECONDS_A_TURN, SECONDS_IN_ALL = 9, 0.1, 5
 
 
 def eager(model, x, y):
@@ -88,6 +88,8 @@ def median_seconds(contenders):
     times = {name: [] for name in contenders}
     for _ in range(TURNS):
         for name, step in contenders.items():
+            if sum(times[name]) > SECONDS_IN_ALL and len(times[name]) >= 3:
+                continue
             step()  # Bring its memory back into the cache.
             end = time.perf_counter() + SECONDS_A_TURN
             while (start := time.perf_counter()) < end:
