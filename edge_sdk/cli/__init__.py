@@ -1,5 +1,8 @@
 """The `edge-sdk` command. Each subcommand imports what it needs when it runs, so that `--help` is instant."""
 
+import atexit
+import gc
+
 from device_runtime.console.program import new_program, run_program
 from edge_sdk.cli import demo, emulate, export, init, inspect, package
 
@@ -9,4 +12,7 @@ for command in (demo.demo, init.init, package.package, inspect.inspect, emulate.
 
 
 def main() -> None:
+    # Importing torch makes a million objects that live for good. Not sweeping them over and over saves a second.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     run_program(app, "edge-sdk")

@@ -3,7 +3,9 @@
 from unittest.mock import patch
 
 import onnx
+import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -42,6 +44,15 @@ def test_any_depthwise_convolution(kernel, stride, padding, dilation, size):
     layer = nn.Conv2d(3, 3, kernel, stride, padding, dilation, groups=3)
     model = Lambda(lambda m, x: m.layer(x + m.shift), layer=layer, shift=nn.Parameter(torch.zeros(3, *size)))
     assert_trains_as_pytorch(model, normal(3, *size), lr=1.0, rows=(3, 1), engines=["onnx"])
+
+
+@pytest.mark.parametrize(("size", "is_halved"), [((4, 6), True), ((5, 6), False)])
+def test_a_pool_among_large_convolutions_sends_a_tie_to_the_first_maximum(size, is_halved):
+    layer, shift = nn.Conv2d(2, 2, 3, padding=1), nn.Parameter(torch.zeros(2, *size))
+    model = Lambda(lambda m, x: m.layer(F.max_pool2d(x.round() + m.shift, 2)), layer=layer, shift=shift)
+    with patch.object(convolution, "_MAX_PATCHES", 0):
+        bundle = assert_trains_as_pytorch(model, normal(2, *size), lr=1.0, rows=(8,), engines=["onnx"])
+    assert ("MaxUnpool" in operators(bundle)) == is_halved
 
 
 def test_a_recurrent_weights_gradient_is_one_product():

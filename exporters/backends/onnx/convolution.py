@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from exporters import ir
+from exporters.backends.onnx import pooling
 from exporters.ir import Graph, Value, spatial
 from exporters.ir.batch import at
 from exporters.ir.graph import Rule
@@ -23,10 +24,11 @@ def choose_kernels(graph: Graph, rows: int) -> dict[str, Rule]:
     """Rules to use in place of the general ones. A node that they keep is written as the operator of its name."""
     nodes = graph.nodes()
     if not any(node.op.endswith("_grad") for node in nodes):
-        return {"conv": _keep, "conv_input_grad": _input_grad, "max_pool": _pool}
+        return {"conv": _keep, "conv_input_grad": _input_grad, "max_pool": pooling.for_inference}
     # One choice for the whole graph, since the two ways lay tensors out differently.
     sizes = (_patches(node, rows) for node in nodes if node.op in _NATIVE and not depthwise.suits(node))
-    return dict.fromkeys(_NATIVE, partial(_choose, max(sizes, default=0) > _MAX_PATCHES))
+    is_large = max(sizes, default=0) > _MAX_PATCHES
+    return {**dict.fromkeys(_NATIVE, partial(_choose, is_large)), **(pooling.FOR_TRAINING if is_large else {})}
 
 
 def _choose(is_large: bool, node: Value) -> Value | None:
@@ -45,11 +47,6 @@ def _patches(node: Value, rows: int) -> int:
 
 def _keep(node: Value) -> Value:
     return node
-
-
-def _pool(node: Value) -> Value | None:
-    fits = all(max(window.padding, window.overhang) < window.kernel for window in node.attrs["windows"])
-    return node if fits else RULES[node.op](node)
 
 
 def _input_grad(node: Value) -> Value | None:

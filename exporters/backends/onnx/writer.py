@@ -170,6 +170,10 @@ class _Writer:
                 return self.node("CumSum", *args, self.constant(attrs["axis"]))
             case "conv" | "conv_input_grad" | "max_pool":
                 return self._windowed(value, *args)
+            case "space_to_depth":
+                return self.node("SpaceToDepth", *args, blocksize=2)
+            case "unpool":
+                return self.node("MaxUnpool", *args, kernel_shape=[2, 2], strides=[2, 2])
             case "matmul":
                 return self.node("MatMul", *args)
             case "scatter":
