@@ -42,7 +42,8 @@ def _pool(node: Value) -> Value:
 def _pool_grad(node: Value) -> Value:
     (grad, x), (examples, channels, height, width) = node.args, node.shape
     corners, largest = _corners(x)
-    first, second, third = (ir.cast(largest - corner > 0, "float32") for corner in corners[:3])
+    # A true comparison, which makes 0 of NaN: a position must be valid even when training has diverged.
+    first, second, third = (ir.cast(corner < largest, "float32") for corner in corners[:3])
     offsets = first * (1 + second * (width - 1 + third))  # Step on past each corner that falls short.
     starts = ir.unsqueeze(ir.arange(channels * height // 2) * (2 * width), 1) + ir.arange(width // 2) * 2
     places = ir.cast(ir.reshape(offsets, (examples, -1)) + ir.reshape(starts, [-1]), "int64")
