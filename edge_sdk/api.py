@@ -8,17 +8,19 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from device_runtime.errors import EdgeError, suggest
-from edge_sdk.extras import require_host
+from edge_sdk.extras import HOST_MODULES, SERVICE_MODULES, require_host
 
 if TYPE_CHECKING:
     import torch
 
     from edge_sdk.job import Job
+    from host.coordinator.records import RunSummary
 
 AnyPath = str | PathLike[str]
 
@@ -40,8 +42,14 @@ class RunResult:
     folder: Path
     history: list[dict[str, Any]] = field(repr=False)
     """One record for each round."""
-    weights: dict[str, torch.Tensor] = field(repr=False)
-    """The last model, for `load_state_dict`."""
+    _model: bytes = field(repr=False)
+
+    @cached_property
+    def weights(self) -> dict[str, torch.Tensor]:
+        """The last model, for `load_state_dict`. Only this imports torch."""
+        import safetensors.torch
+
+        return safetensors.torch.load(self._model)
 
 
 @dataclass(frozen=True)
@@ -106,17 +114,53 @@ def emulate(
     `progress` goes to standard error. Ctrl-C during training returns the run so far. A mistake raises `EdgeError`.
     """
     loaded = load(job, keys)
-    import safetensors.torch
-
     from edge_sdk.emulator.run import run_emulation
     from edge_sdk.progress import watching
-    from host.store.folder import HISTORY, MODEL
 
     with _run_folder(out) as folder, watching(shown=progress) as observer:
         summary = run_emulation(loaded, folder, overwrite=overwrite, observer=observer)
-    history = [json.loads(line) for line in (folder / HISTORY).read_bytes().splitlines()]
-    weights = safetensors.torch.load((folder / MODEL).read_bytes())
-    return RunResult(**summary.model_dump(), folder=folder, history=history, weights=weights)
+    return _result(folder, summary)
+
+
+@overload
+def serve(job: list[Any], out: AnyPath, **options: Any) -> list[RunResult]: ...
+@overload
+def serve(job: AnyPath | Job | None = None, out: AnyPath = ..., **options: Any) -> RunResult: ...
+def serve(
+    job: AnyPath | Job | list[Any] | None = None,
+    out: AnyPath = "run",
+    *,
+    port: int = 0,
+    host: str = "127.0.0.1",
+    bundle: AnyPath | Sequence[AnyPath] | None = None,
+    public_url: str | None = None,
+    tls_cert: AnyPath | None = None,
+    tls_key: AnyPath | None = None,
+    self_signed: bool = False,
+    plain_http: bool = False,
+    keep_versions: int = 10,
+    overwrite: bool = False,
+    progress: bool = True,
+    **keys: Any,
+) -> RunResult | list[RunResult]:
+    """Train a job on real devices, which join by the link in `out/join.txt`. Returns when it ends, or on Ctrl-C.
+
+    Give a job file, or its keys as keywords, or both; a list of jobs gives a list of results. The other options are
+    those of `edge-sdk serve`. `progress` is the log, on standard error. A mistake raises `EdgeError`.
+    """
+    bundles = [Path(bundle)] if isinstance(bundle, str | PathLike) else [Path(each) for each in bundle or ()]
+    require_host(SERVICE_MODULES if bundles else HOST_MODULES)
+    jobs = [load(each, keys, needs=()) for each in (job if isinstance(job, list) else [job])]
+    from edge_sdk.serving import run_service
+    from host.service.network import Network
+
+    certificate, key = (None if path is None else Path(path) for path in (tls_cert, tls_key))
+    network = Network(host, port, public_url, certificate, key, self_signed, plain_http)
+    ended = run_service(
+        jobs, bundles, Path(out), network, keep_versions=keep_versions, overwrite=overwrite, logged=progress
+    )
+    results = [_result(folder, summary) for folder, summary in ended]
+    return results if isinstance(job, list) else results[0]
 
 
 def export(
@@ -133,14 +177,26 @@ def export(
     return export_run(Path(run), Path(out), format, int8=int8, max_batch=max_batch)
 
 
-def load(job: AnyPath | Job | None, keys: Mapping[str, Any], overrides: Sequence[str] | None = None) -> Job:
+def load(
+    job: AnyPath | Job | None,
+    keys: Mapping[str, Any],
+    overrides: Sequence[str] | None = None,
+    needs: tuple[str, ...] = HOST_MODULES,
+) -> Job:
     """A job from its file, keywords and `--set` strings. One that a command has loaded already passes through."""
-    require_host()
+    require_host(needs)
     from edge_sdk.job import Job, load_job
 
     if isinstance(job, Job):
         return job
     return load_job(Path(job) if isinstance(job, PathLike) else job, keys, overrides or ())
+
+
+def _result(folder: Path, summary: RunSummary) -> RunResult:
+    from host.store.folder import HISTORY, MODEL
+
+    history = [json.loads(line) for line in (folder / HISTORY).read_bytes().splitlines()]
+    return RunResult(**summary.model_dump(), folder=folder, history=history, _model=(folder / MODEL).read_bytes())
 
 
 def _bundle_path(out: AnyPath) -> Path:

@@ -4,11 +4,13 @@ from importlib.util import find_spec
 
 from device_runtime.errors import EdgeError
 
-HOST_MODULES = ("torch", "onnx", "executorch", "cloudpickle", "filelock", "jinja2", "platformdirs", "sklearn", "yaml")
+SERVICE_MODULES = ("fastapi", "httptools", "jinja2", "prometheus_client", "uvicorn", "yaml")
+"""Enough to serve a bundle."""
+HOST_MODULES = ("torch", "onnx", "executorch", "cloudpickle", "platformdirs", "sklearn", *SERVICE_MODULES)
 
 
-def require_host() -> None:
-    if missing := next((module for module in HOST_MODULES if not _is_installed(module)), None):
+def require_host(modules: tuple[str, ...] = HOST_MODULES) -> None:
+    if missing := next((module for module in modules if not _is_installed(module)), None):
         raise EdgeError(
             f'this needs the host extra ({missing} is missing); in the checkout, run: pip install ".[host]"'
         )

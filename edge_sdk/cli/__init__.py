@@ -4,10 +4,19 @@ import atexit
 import gc
 
 from device_runtime.console.program import new_program, run_program
-from edge_sdk.cli import demo, emulate, export, init, inspect, package
+from edge_sdk.cli import admin, demo, emulate, export, init, inspect, package, serve
 
 app = new_program("Train a PyTorch model across phones whose data never leaves them.")
-for command in (demo.demo, init.init, package.package, inspect.inspect, emulate.emulate, export.export):
+for command in (
+    demo.demo,
+    init.init,
+    package.package,
+    inspect.inspect,
+    emulate.emulate,
+    serve.serve,
+    admin.admin,
+    export.export,
+):
     app.command()(command)
 
 

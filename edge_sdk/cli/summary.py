@@ -1,6 +1,7 @@
 """How a command that trains ends."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import typer
 
@@ -9,15 +10,27 @@ from edge_sdk.api import RunResult
 
 
 def conclude_run(result: RunResult, *, overwrite: bool, as_json: bool) -> None:
-    from host.coordinator.records import RunSummary
-
-    answer({key: getattr(result, key) for key in RunSummary.model_fields}, dict(_sheet(result)), as_json=as_json)
+    answer(run_facts(result), run_sheet(result), as_json=as_json)
     if result.stopped == "interrupted":
-        tell(f"The run is saved. To resume, run the same command again{', without --overwrite' if overwrite else ''}.")
+        tell(how_to_resume(overwrite=overwrite))
         raise typer.Exit(INTERRUPTED)
 
 
-def _sheet(result: RunResult) -> Iterator[tuple[str, str]]:
+def run_facts(result: RunResult) -> dict[str, Any]:
+    from host.coordinator.records import RunSummary
+
+    return {key: getattr(result, key) for key in RunSummary.model_fields}
+
+
+def run_sheet(result: RunResult) -> dict[str, str]:
+    return dict(_rows(result))
+
+
+def how_to_resume(*, overwrite: bool) -> str:
+    return f"The run is saved. To resume, run the same command again{', without --overwrite' if overwrite else ''}."
+
+
+def _rows(result: RunResult) -> Iterator[tuple[str, str]]:
     from host.reporting import figures
     from host.store.folder import MODEL, REPORT
 

@@ -13,7 +13,7 @@ from host.coordinator import Federation
 from host.store.identity import JobIdentity
 
 
-def identity_of(job: Job, federation: Federation, data_digest: str) -> JobIdentity:
+def identity_of(job: Job, federation: Federation, data_digest: str | None) -> JobIdentity:
     plugins = {
         name: hashlib.sha256(b"\0".join((_file_of(plugin), *_sources_of(component)))).hexdigest()
         for plugin in job.plugins

@@ -1,0 +1,67 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from device_runtime.console.session import answer, tell, working
+from edge_sdk import api
+from edge_sdk.cli.options import AsJson, Overrides, Overwrite, RunFolder
+from edge_sdk.cli.summary import how_to_resume, run_facts, run_sheet
+from edge_sdk.extras import SERVICE_MODULES
+
+
+def _option(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help)
+
+
+def serve(
+    jobs: Annotated[list[Path], typer.Argument(metavar="JOB...", help="Job files. Each of several gets RUN/<name>/.")],
+    out: RunFolder,
+    port: Annotated[int, _option("N", "0 takes a free one, and the same one again on a restart.")] = 0,
+    host: Annotated[str, _option("ADDRESS", "Where to listen. Off loopback it speaks TLS.")] = "127.0.0.1",
+    bundle: Annotated[
+        list[Path] | None, _option("F.edge", "Serve this, with no need of torch or data. One for each job.")
+    ] = None,
+    public_url: Annotated[str | None, _option("URL", "Where devices reach it, for the join link.")] = None,
+    tls_cert: Annotated[Path | None, _option("FILE", "A certificate chain in PEM.")] = None,
+    tls_key: Annotated[Path | None, _option("FILE", "Its private key, if not in the same file.")] = None,
+    self_signed: Annotated[
+        bool, typer.Option("--self-signed", help="TLS with a certificate that the link pins, on loopback too.")
+    ] = False,
+    plain_http: Annotated[
+        bool, typer.Option("--plain-http", help="No TLS, even off loopback: for behind a proxy that has it.")
+    ] = False,
+    keep_versions: Annotated[int, _option("N", "How many of the newest versions stay on disk.")] = 10,
+    overwrite: Overwrite = False,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train jobs on real devices, which join by the link in RUN/join.txt."""
+    with working():
+        loaded = [api.load(job, {}, overrides, needs=SERVICE_MODULES) for job in jobs]
+        results = api.serve(
+            loaded,
+            out,
+            port=port,
+            host=host,
+            bundle=bundle,
+            public_url=public_url,
+            tls_cert=tls_cert,
+            tls_key=tls_key,
+            self_signed=self_signed,
+            plain_http=plain_http,
+            keep_versions=keep_versions,
+            overwrite=overwrite,
+        )
+    _conclude({job.name: result for job, result in zip(loaded, results, strict=True)}, as_json=as_json)
+    if any(result.stopped == "interrupted" for result in results):
+        tell(how_to_resume(overwrite=overwrite))  # The status stays 0: to be stopped is a service's usual end.
+
+
+def _conclude(results: dict[str, api.RunResult], *, as_json: bool) -> None:
+    has_several = len(results) > 1
+    if has_several and as_json:
+        return answer({"jobs": {name: run_facts(result) for name, result in results.items()}}, {}, as_json=True)
+    for name, result in results.items():
+        answer(run_facts(result), ({"Job": name} if has_several else {}) | run_sheet(result), as_json=as_json)
+    return None

@@ -1,0 +1,141 @@
+"""From jobs to a running service."""
+
+import logging
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from device_runtime.bundle.archive import Bundle
+from device_runtime.bundle.manifest import Manifest
+from device_runtime.components import registry
+from device_runtime.config import process_train_config
+from device_runtime.console.interrupts import stop_requests
+from device_runtime.data.own import fit_own
+from device_runtime.engines import ENGINES
+from device_runtime.engines.model import CompiledModel
+from device_runtime.errors import EdgeError
+from device_runtime.pipeline.interfaces import Context, Dataset
+from edge_sdk.data.loading import JobData, load_data
+from edge_sdk.emulator.fingerprints import identity_of
+from edge_sdk.job import Job, JobError, load_plugins
+from edge_sdk.scoring import score
+from host.coordinator import Federation
+from host.coordinator.records import RunSummary
+from host.reporting.pipeline import describe_pipeline
+from host.service.live import JobSettings
+from host.service.logs import log, logging_to
+from host.service.network import Network
+from host.service.server import Offer, Server
+from host.store.identity import changes
+
+logger = logging.getLogger(__name__)
+
+_HOST_ENGINE = "onnx"  # The other imports torch.
+
+
+def run_service(
+    jobs: Sequence[Job],
+    bundles: Sequence[Path],
+    out: Path,
+    network: Network,
+    *,
+    keep_versions: int,
+    overwrite: bool,
+    logged: bool,
+) -> list[tuple[Path, RunSummary]]:
+    """Each job's folder and summary, once all have ended, or after Ctrl-C or SIGTERM."""
+    if not jobs:
+        raise EdgeError("there is no job to serve; name at least one")
+    if bundles and len(bundles) != len(jobs):
+        raise EdgeError(
+            f"--bundle: {len(bundles)} given for {len(jobs)} jobs; give one for each job, in order, or none"
+        )
+    if keep_versions < 1:
+        raise EdgeError(f"--keep-versions should be 1 or more, not {keep_versions}")
+    server = Server(out, [job.name for job in jobs], network, overwrite=overwrite)
+    with logging_to(sys.stderr) if logged else nullcontext(), server:
+        offers = [_offer(job, bundles[index] if bundles else None, keep_versions) for index, job in enumerate(jobs)]
+        with stop_requests(server.stop):
+            return list(zip(server.folders, server.run(offers), strict=True))
+
+
+def _offer(job: Job, given: Path | None, keep_versions: int) -> Offer:
+    if given:
+        bundle, data = _open_bundle(job, given), _data_if_needed(job)
+        test = _test_beside_bundle(job, data, bundle.manifest)
+    else:
+        data = load_data(job) if job.data else None
+        bundle = _compile(job, data)
+        test = data.fit(bundle.manifest).test if data else None
+    if given and not test and not all(map(_is_here, job.plugins)):
+        job, config = job.replace(plugins=()), None  # Only devices and the scoring run them.
+    else:
+        config = process_train_config(bundle.train_config, registry(load_plugins(job.plugins)))
+    settings = JobSettings(
+        identity=identity_of(job, _federation(job, data), None),
+        pipeline=describe_pipeline(bundle.train_config, config),
+        keep_versions=keep_versions,
+        score=partial(score, CompiledModel(bundle, _HOST_ENGINE), config, test) if config and test else None,
+    )
+    return Offer(bundle, settings)
+
+
+def _compile(job: Job, data: JobData | None) -> Bundle:
+    from edge_sdk.bundling import bundle_for
+
+    log("compiling", name=job.name)
+    return bundle_for(job, data, [engine for engine in ENGINES if engine in (_HOST_ENGINE, job.emulator.engine)])
+
+
+def _open_bundle(job: Job, path: Path) -> Bundle:
+    bundle = Bundle(path)
+    was: dict[str, Any] = {"train": bundle.train_config}
+    now: dict[str, Any] = {"train": job.train_config}
+    if job.classes:
+        was["classes"], now["classes"] = bundle.manifest.classes, job.classes
+    if change := next(changes(was, now), None):
+        raise JobError(
+            f"{path} was not packaged from {job.origin} as it stands: {change}. "
+            "Devices follow the bundle, so package the job again, or put it back as it was"
+        )
+    return bundle
+
+
+def _data_if_needed(job: Job) -> JobData | None:
+    """Beside a bundle, the training data can only say which devices are held out, and how many there are."""
+    data = job.data
+    if data and (data.test_fraction or job.federation.devices_per_round is None):
+        return load_data(job) if _is_here(data.path) and _is_here(data.test_path) else None
+    return None
+
+
+def _test_beside_bundle(job: Job, data: JobData | None, manifest: Manifest) -> Dataset | None:
+    if not job.data or not (job.data.test_path is not None or job.data.test_fraction):
+        return None
+    source = job.data.path if job.data.test_path is None else job.data.test_path
+    if not _is_here(source):
+        logger.warning("%s does not exist, so the model will not be scored", source)
+        return None
+    if _HOST_ENGINE not in manifest.engines:
+        logger.warning("The bundle has no program for %s, so the model will not be scored", _HOST_ENGINE)
+        return None
+    if data:
+        return data.fit(manifest).test
+    named = manifest.replace(label=manifest.label.replace(name=job.label_name))
+    return fit_own(source, named).get_dataset("train", Context())
+
+
+def _federation(job: Job, data: JobData | None) -> Federation:
+    """The job's data sets a default, as in the emulator, but no bound: the real fleet may be larger."""
+    if data and job.federation.devices_per_round is None:
+        with suppress(EdgeError):
+            return job.federation.for_population(len(data.split.ids))
+    return job.federation.replace(devices_per_round=job.federation.cohort)
+
+
+def _is_here(source: Path | str | Mapping[str, Any] | None) -> bool:
+    is_file = isinstance(source, Path) or (isinstance(source, str) and source.endswith(".py"))
+    return not is_file or Path(str(source)).exists()

@@ -1,0 +1,66 @@
+"""What a service leaves in its folder so that devices, its operator and its own next start can reach it."""
+
+import os
+import re
+import secrets
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import ValidationError
+
+from device_runtime.errors import EdgeError
+from device_runtime.files import write_atomically
+from device_runtime.protocol.routes import PROTOCOL
+from device_runtime.schema import Schema
+from device_runtime.text import read_text
+
+JOIN = "join.txt"
+ADMIN_TOKEN = "admin.token"
+ADDRESS = "service.json"
+CERTIFICATE = "certificate.pem"
+
+ADMIN_TOKEN_VARIABLE = "EDGE_SDK_ADMIN_TOKEN"
+ADMIN_JOBS = f"/v{PROTOCOL}/admin/jobs"
+MOST_DEVICES_LISTED = 1000
+
+_TOKEN = re.compile(r"[!-~]{16,1024}")
+
+
+class Address(Schema):
+    """Where the service last listened, as seen from its own machine."""
+
+    format_version: Literal[1] = 1
+    host: str
+    port: int
+    certificate: str | None
+    """The SHA-256 of the one that it presents. None for plain HTTP."""
+    jobs: dict[str, str]
+    """From each job's folder, relative to this file, to its id."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        try:
+            return cls.model_validate_json((folder / ADDRESS).read_bytes())
+        except (OSError, ValidationError):
+            return None
+
+    def write(self, folder: Path) -> None:
+        write_atomically(folder / ADDRESS, self.model_dump_json(indent=2).encode() + b"\n")
+
+
+def find_admin_token(folder: Path) -> str | None:
+    """The environment's, or else the folder's."""
+    source, token = ADMIN_TOKEN_VARIABLE, os.environ.get(ADMIN_TOKEN_VARIABLE)
+    if not token:
+        if not (folder / ADMIN_TOKEN).exists():
+            return None
+        source, token = str(folder / ADMIN_TOKEN), read_text(folder / ADMIN_TOKEN, 1, EdgeError)
+    if not _TOKEN.fullmatch(token.strip()):
+        raise EdgeError(f"{source} should hold 16 or more ASCII characters with no spaces; correct it, or remove it")
+    return token.strip()
+
+
+def make_admin_token(folder: Path) -> str:
+    token = secrets.token_urlsafe(32)
+    write_atomically(folder / ADMIN_TOKEN, f"{token}\n".encode(), private=True)
+    return token

@@ -1,0 +1,107 @@
+"""Status and control, for whoever holds the admin token."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Path, Query, Request, Response
+from fastapi.security import HTTPBearer
+from pydantic import BaseModel
+
+from host.service import downloads
+from host.service.access import ADMIN_JOBS, MOST_DEVICES_LISTED
+from host.service.context import require_token, service_of
+from host.service.live import DeviceInfo, JobStatus, LiveJob
+from host.service.logs import log
+
+
+class Jobs(BaseModel):
+    jobs: list[JobStatus]
+
+
+class Devices(BaseModel):
+    devices: list[DeviceInfo]
+
+
+class Link(BaseModel):
+    link: str
+
+
+async def _admit(request: Request) -> None:
+    require_token(request, service_of(request).admin_token, "admin token")
+
+
+async def _job(request: Request, job: str) -> LiveJob:
+    return service_of(request).job(job)
+
+
+Job = Annotated[LiveJob, Depends(_job)]
+
+router = APIRouter(
+    prefix=ADMIN_JOBS,
+    tags=["admin"],
+    dependencies=[Depends(HTTPBearer(scheme_name="admin", auto_error=False)), Depends(_admit)],
+)
+
+
+@router.get("")
+async def list_jobs(request: Request) -> Jobs:
+    return Jobs(jobs=[job.status() for job in service_of(request).jobs.values()])
+
+
+@router.get("/{job}")
+async def status(live: Job) -> JobStatus:
+    return live.status()
+
+
+@router.get("/{job}/devices")
+async def list_devices(
+    live: Job,
+    after: Annotated[str, Query(max_length=64, description="The last id of the page before.")] = "",
+    limit: Annotated[int, Query(ge=1, le=MOST_DEVICES_LISTED)] = 100,
+) -> Devices:
+    return Devices(devices=live.devices(after or None, limit))
+
+
+@router.post("/{job}/pause")
+async def pause(live: Job) -> JobStatus:
+    """Hand out no more tasks. Those that are out may still be reported."""
+    await live.pause()
+    return _done("pause", live)
+
+
+@router.post("/{job}/resume")
+async def resume(live: Job) -> JobStatus:
+    await live.resume()
+    return _done("resume", live)
+
+
+@router.post("/{job}/cancel")
+async def cancel(live: Job) -> JobStatus:
+    """End the job at its current version."""
+    await live.cancel()
+    return _done("cancel", live)
+
+
+@router.post("/{job}/devices/{device}/revoke")
+async def revoke(live: Job, device: Annotated[str, Path(max_length=64)]) -> JobStatus:
+    """Refuse this device from now on. Its owner can enrol anew until the link is rotated."""
+    await live.revoke(device)
+    return _done("revoke", live, device=device)
+
+
+@router.post("/{job}/rotate-link")
+async def rotate_link(request: Request, live: Job) -> Link:
+    """Make the old link useless for enrolling, and write the new one to join.txt. Enrolled devices carry on."""
+    await live.rotate_token()
+    _done("rotate-link", live)
+    return Link(link=service_of(request).publish_link(live))
+
+
+@router.get("/{job}/versions/{version}", response_class=Response, responses=downloads.OPENAPI)
+async def fetch_version(live: Job, version: Annotated[int, Path(ge=0, lt=2**31)]) -> Response:
+    """A kept version's weights as devices get them: safetensors, without frozen tensors or tied names."""
+    return downloads.Download(live.weights_of(version), f"{live.id}-{version}")
+
+
+def _done(action: str, live: LiveJob, **facts: Any) -> JobStatus:
+    log("admin", action=action, job=live.id, **facts)
+    return live.status()

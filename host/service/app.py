@@ -1,0 +1,76 @@
+"""The routes, put together."""
+
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from device_runtime.protocol.exchange import Refusal
+from device_runtime.protocol.routes import PROTOCOL
+from host.service import admin_routes, device_routes
+from host.service.context import Service, service_of
+from host.service.errors import Refused
+from host.service.metrics import Metrics
+from host.service.refusals import Refusals
+
+_HOW_TO_JOIN = """This is the link of an Edge SDK job, which trains a model on devices whose data never leaves them.
+
+To join, give the whole link, with all that follows the #, to an app that embeds Edge SDK, or run:
+
+    edge-device run LINK --data FILE --state DIR
+"""
+_TOKENS = {"link": "The token in the join link.", "credential": "What the device made and enrolled with."}
+
+_public = APIRouter(tags=["public"])
+
+
+@_public.get("/health")
+async def health(request: Request) -> dict[str, str]:
+    """Refused while any job cannot write to its disk."""
+    if not all(job.status().available for job in service_of(request).jobs.values()):
+        raise Refused("unavailable", "a job cannot write to its disk", 5.0)
+    return {"status": "ok"}
+
+
+@_public.get("/metrics", response_class=PlainTextResponse)
+async def metrics(request: Request) -> Response:
+    """In Prometheus's text format."""
+    return Response(generate_latest(request.app.state.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@_public.get("/join/{job}", response_class=PlainTextResponse)
+async def how_to_join(request: Request, job: str) -> str:
+    """For a person who opens the link in a browser."""
+    service_of(request).job(job)
+    return _HOW_TO_JOIN
+
+
+class App(FastAPI):
+    def __init__(self, service: Service) -> None:
+        refusal = {"model": Refusal, "description": "Refused. Nothing has changed."}
+        super().__init__(
+            title="Edge SDK",
+            version=str(PROTOCOL),
+            responses={"4XX": refusal, 503: refusal},
+            generate_unique_id_function=lambda route: route.name,
+            redirect_slashes=False,
+            docs_url=None,  # Both pages load scripts from other hosts.
+            redoc_url=None,
+            telemetry={"tracing": False, "metrics": False, "logs": False},  # A trace would hold a path's ticket.
+        )
+        self.state.service, self.state.metrics = service, Metrics(service)
+        self.refusals = Refusals(self.state.metrics.refusals)
+        self.refusals.handle_for(self)
+        for router in device_routes.router, admin_routes.router, _public:
+            self.include_router(router)
+
+    def openapi(self) -> dict[str, Any]:
+        document = super().openapi()
+        for name, meaning in _TOKENS.items():
+            document["components"]["securitySchemes"][name] = {
+                "type": "http",
+                "scheme": "bearer",
+                "description": meaning,
+            }
+        return document

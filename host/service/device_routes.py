@@ -1,0 +1,81 @@
+"""A device's four requests.
+
+Bodies are read by hand, and only once the token has been checked; FastAPI would read a stranger's first.
+"""
+
+import random
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import ValidationError
+
+from device_runtime.protocol import routes
+from device_runtime.protocol.exchange import Acknowledgement, Enrolment, Orders, Welcome
+from device_runtime.schema import explain
+from host.service import downloads
+from host.service.bodies import read_small
+from host.service.context import bearer, reply, require_token, service_of
+from host.service.errors import Refused
+from host.service.live import LiveJob
+
+router = APIRouter(tags=["device"])
+
+
+def _documented(token: str, media_type: str | None = None, schema: dict[str, Any] | None = None) -> dict[str, Any]:
+    body = {"requestBody": {"required": True, "content": {media_type: {"schema": schema}}}} if media_type else {}
+    return {"security": [{token: []}], **body}
+
+
+def _caller(request: Request, job: str) -> tuple[LiveJob, str]:
+    live = service_of(request).job(job)
+    request.state.job = job
+    request.state.device = device = live.authenticate(bearer(request))
+    return live, device
+
+
+@router.put(
+    routes.UPLOAD,
+    response_model=Acknowledgement,
+    openapi_extra=_documented("credential", "application/octet-stream", {"type": "string", "format": "binary"}),
+)
+async def upload(request: Request, job: str, ticket: str) -> Response:
+    """Report on a task, as one safetensors file. The answer comes once the outcome is on disk. Safe to repeat."""
+    service, (live, device) = service_of(request), _caller(request, job)
+    live.admit(device, ticket)
+    with service.transfers.one_more(job, device):
+        async with service.uploads.receiving(request, live.max_upload_bytes, live.spool) as body:
+            return reply(await live.submit(device, ticket, body))
+
+
+@router.post(routes.CHECK_IN, response_model=Orders, openapi_extra=_documented("credential"))
+async def check_in(request: Request, job: str) -> Response:
+    """Ask for a task. A device that holds an open one gets it again."""
+    live, device = _caller(request, job)
+    return reply(await live.check_in(device))
+
+
+@router.get(routes.BLOB, response_class=Response, responses=downloads.OPENAPI, openapi_extra=_documented("credential"))
+async def fetch_blob(request: Request, job: str, sha256: str) -> Response:
+    """The bundle or a version's weights, whole or by `Range`."""
+    live, device = _caller(request, job)
+    return downloads.Download(live.blob(sha256), sha256, service_of(request).transfers.one_more(job, device))
+
+
+@router.post(
+    routes.ENROL,
+    response_model=Welcome,
+    openapi_extra=_documented("link", "application/json", Enrolment.model_json_schema()),
+)
+async def enrol(request: Request, job: str) -> Response:
+    """Join the job with a credential of the device's own making. Safe to repeat."""
+    service = service_of(request)
+    live = service.job(job)
+    request.state.job = job
+    require_token(request, live.token, "link's token; ask the host's operator for the link")
+    if not service.enrolments[job].take():
+        raise Refused("too_many", "too many devices are enrolling at once; try again", random.uniform(1, 10))
+    try:
+        enrolment = Enrolment.model_validate_json(await read_small(request, service.limits.json_bytes))
+    except ValidationError as error:
+        raise Refused("bad_request", f"the body is not an enrolment: {explain(error):.300}") from None
+    return reply(await live.enrol(bearer(request), enrolment))

@@ -1,0 +1,152 @@
+"""The service's life: check all that can be checked, open the jobs, listen, and stop when they end or when asked."""
+
+import asyncio
+import logging
+import socket
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from contextlib import AsyncExitStack, ExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from device_runtime.bundle.archive import Bundle
+from device_runtime.files import write_atomically
+from device_runtime.protocol.link import JoinLink
+from host.coordinator.records import RunSummary
+from host.service import access, layout, listener
+from host.service.app import App
+from host.service.context import Service
+from host.service.limits import Limits
+from host.service.live import JobSettings, LiveJob
+from host.service.logs import log, masked
+from host.service.network import Network
+from host.service.tls import load_certificate, make_certificate
+
+FAREWELL_SECONDS = 10.0
+"""How long a service whose jobs have ended waits for its devices to hear of it."""
+
+
+class Offer(NamedTuple):
+    bundle: Bundle
+    settings: JobSettings
+
+
+class Server:
+    """Entering takes the port and checks the folders and the certificate. It changes no run, so do it first."""
+
+    def __init__(
+        self,
+        out: Path,
+        names: Sequence[str],
+        network: Network,
+        *,
+        overwrite: bool = False,
+        limits: Limits | None = None,
+    ) -> None:
+        self.folders = layout.folders_for(out, names)
+        self._out, self._network, self._overwrite, self._limits = out, network, overwrite, limits or Limits()
+        self._stop = Future[None]()
+
+    def __enter__(self) -> Self:
+        network, own = self._network, self._out / access.CERTIFICATE
+        with ExitStack() as cleanup:
+            cleanup.enter_context(layout.claiming(self._out, self.folders, overwrite=self._overwrite))
+            self._admin_token = access.find_admin_token(self._out)
+            path = network.tls_cert or (own if network.uses_tls and own.exists() else None)
+            self._certificate = load_certificate(path, network.tls_key) if path else None
+            last = None if self._overwrite else access.Address.read(self._out)
+            self._socket: socket.socket = cleanup.enter_context(network.listen(last.port if last else None))
+            self._port: int = self._socket.getsockname()[1]
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def run(self, offers: Sequence[Offer]) -> list[RunSummary]:
+        """Serve one offer for each name. The loop has its own thread, since a notebook's has one running already."""
+        outcome = Future[list[RunSummary]]()
+
+        def work() -> None:
+            try:
+                outcome.set_result(listener.run(self._serve(offers)))
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=work, name="edge-service", daemon=True).start()
+        while not wait([outcome], timeout=0.2).done:  # On Windows, no signal interrupts a wait.
+            pass
+        return outcome.result()
+
+    def stop(self) -> None:
+        """From any thread, or a signal's handler."""
+        if not self._stop.done():
+            self._stop.set_result(None)
+
+    async def _serve(self, offers: Sequence[Offer]) -> list[RunSummary]:
+        async with AsyncExitStack() as stack:
+            jobs = [
+                await stack.enter_async_context(LiveJob.open(folder, *offer, overwrite=self._overwrite))
+                for folder, offer in zip(self.folders, offers, strict=True)
+            ]
+            self._folder_of = {job.id: folder for job, folder in zip(jobs, self.folders, strict=True)}
+            if self._network.uses_tls and not self._certificate:
+                self._certificate = make_certificate(self._out / access.CERTIFICATE)
+            token = self._admin_token or access.make_admin_token(self._out)
+            app = App(Service(jobs, token, self._publish_link, self._limits))
+            tls = self._certificate.context if self._certificate else None
+            async with listener.listening(app, self._socket, tls, self._limits):
+                self._announce(jobs)
+                await self._wait_for_the_end(jobs)
+        log("stopped")
+        return [job.summary() for job in jobs]
+
+    def _announce(self, jobs: Sequence[LiveJob]) -> None:
+        network = self._network
+        access.Address(
+            host=network.local_host,
+            port=self._port,
+            certificate=self._certificate.fingerprint if self._certificate else None,
+            jobs={folder.relative_to(self._out).as_posix(): job for job, folder in self._folder_of.items()},
+        ).write(self._out)
+        url = network.base_url(self._port)
+        log("listening", host=network.host, port=self._port, url=url)
+        if network.is_everywhere and not network.public_url:
+            log("link names this machine", logging.WARNING, hint=f"if devices cannot reach {url}, set --public-url")
+        for job in jobs:
+            self._publish_link(job)
+            log("serving", job=job.id, name=job.name, join_link_in=self._folder_of[job.id] / access.JOIN)
+
+    def _publish_link(self, job: LiveJob) -> str:
+        pin = self._certificate.fingerprint if self._certificate and self._certificate.is_self_signed else None
+        link = JoinLink(self._network.base_url(self._port), job.id, job.token, job.signer, pin).text()
+        write_atomically(self._folder_of[job.id] / access.JOIN, f"{link}\n".encode(), private=True)
+        return link
+
+    async def _wait_for_the_end(self, jobs: Sequence[LiveJob]) -> None:
+        ending = asyncio.create_task(_see_out(jobs))
+        await asyncio.wait([ending, asyncio.wrap_future(self._stop)], return_when=asyncio.FIRST_COMPLETED)
+        ending.cancel()
+        with suppress(asyncio.CancelledError):
+            await ending
+
+
+async def _see_out(jobs: Sequence[LiveJob]) -> None:
+    """A job that fails is reported once the others have ended."""
+    outcomes = await asyncio.gather(*map(_follow, jobs), return_exceptions=True)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(FAREWELL_SECONDS):
+            for job in jobs:
+                await job.everyone_told()
+    for failure in filter(None, outcomes):
+        raise failure
+
+
+async def _follow(job: LiveJob) -> None:
+    try:
+        await job.finished()
+    except Exception as error:
+        log("failed", logging.ERROR, job=job.id, reason=masked(str(error)))
+        raise
+    log("ended", job=job.id, **job.status().model_dump(include={"state", "version", "updates", "metrics", "epsilon"}))
