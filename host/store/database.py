@@ -19,11 +19,13 @@ FORMAT_VERSION = 1
 _PART_BYTES = 64 << 20  # SQLite refuses a value past 1 GB.
 _TABLES = (
     "CREATE TABLE job (identity TEXT NOT NULL)",
+    "CREATE TABLE history (version INTEGER PRIMARY KEY, record TEXT NOT NULL)",
+    "CREATE TABLE retired (id TEXT PRIMARY KEY) WITHOUT ROWID",
+)
+_EMULATED_TABLES = (
     "CREATE TABLE checkpoint (version INTEGER NOT NULL, epsilon REAL, exhausted BOOLEAN, crc INTEGER NOT NULL)",
     "CREATE TABLE weights (part INTEGER PRIMARY KEY, content BLOB NOT NULL)",
-    "CREATE TABLE history (version INTEGER PRIMARY KEY, record TEXT NOT NULL)",
     "CREATE TABLE devices (id TEXT PRIMARY KEY, state TEXT NOT NULL) WITHOUT ROWID",
-    "CREATE TABLE retired (id TEXT PRIMARY KEY) WITHOUT ROWID",
 )
 _SIGNS_OF_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")
 
@@ -39,19 +41,22 @@ class Checkpoint:
 
 
 class Database:
-    def __init__(self, path: Path) -> None:
+    """One connection, for one thread at a time. A served run adds its own tables, in `served.py`."""
+
+    def __init__(self, path: Path, *, read_only: bool = False) -> None:
         self._path = path
+        address = f"{path.absolute().as_uri()}?mode={'ro' if read_only else 'rw'}"
         with self._explaining_faults():
-            self._connection = sqlite3.connect(path, isolation_level=None)
+            self._connection = sqlite3.connect(address, uri=True, isolation_level=None, check_same_thread=False)
 
     def close(self) -> None:
         self._connection.close()
 
-    def open(self) -> JobIdentity | None:
+    def open(self, *, served: bool) -> JobIdentity | None:
         """Check the file and return its job, or None if `create` has yet to finish."""
         with self._explaining_faults():
-            # With an exclusive lock the log needs no shared memory, which network file systems lack.
-            self._connection.execute("PRAGMA locking_mode = EXCLUSIVE")
+            if not served:  # With an exclusive lock the log needs no shared memory, which network file systems lack.
+                self._connection.execute("PRAGMA locking_mode = EXCLUSIVE")
             (version,) = self._connection.execute("PRAGMA user_version").fetchone()
             if version > FORMAT_VERSION:
                 raise RunFolderError(
@@ -59,8 +64,8 @@ class Database:
                     "upgrade Edge SDK, or choose another folder"
                 )
             self._connection.execute("PRAGMA journal_mode = WAL")
-            # A power cut may cost the last rounds, but never part of one, and an emulated round can be replayed.
-            self._connection.execute("PRAGMA synchronous = NORMAL")
+            # Under NORMAL a power cut may cost the last rounds, never part of one. Emulated ones can be replayed.
+            self._connection.execute(f"PRAGMA synchronous = {'FULL' if served else 'NORMAL'}")
             if not version:
                 return None
             if self._connection.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
@@ -69,11 +74,12 @@ class Database:
             return JobIdentity.model_validate_json(identity)
 
     def create(self, job: JobIdentity, start: Checkpoint) -> None:
-        with self._transaction() as sql:
-            for table in _TABLES:
+        with self.transaction() as sql:
+            for table in _TABLES if job.is_served else _TABLES + _EMULATED_TABLES:
                 sql.execute(table)
             sql.execute("INSERT INTO job VALUES (?)", (job.model_dump_json(),))
-            self._replace_checkpoint(start)
+            if not job.is_served:
+                self._replace_checkpoint(start)
             sql.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
     def commit(
@@ -84,18 +90,22 @@ class Database:
         retired: Iterable[str],
     ) -> None:
         """Save a round, all or nothing: `states` and `retired` are those that it changed."""
-        with self._transaction() as sql:
+        with self.transaction() as sql:
             self._replace_checkpoint(checkpoint)
-            if record:
-                sql.execute("INSERT INTO history VALUES (?, ?)", (record.version, record.model_dump_json()))
             rows = ((device, state.model_dump_json()) for device, state in states.items())
             sql.executemany("REPLACE INTO devices VALUES (?, ?)", rows)
-            sql.executemany("INSERT INTO retired VALUES (?)", ((device,) for device in retired))
+            self.note([record] if record else [], retired)
+
+    def note(self, records: Iterable[RoundRecord], retired: Iterable[str]) -> None:
+        """Within a transaction. A record replaces any earlier one of its version."""
+        rows = ((record.version, record.model_dump_json()) for record in records)
+        self._connection.executemany("REPLACE INTO history VALUES (?, ?)", rows)
+        self._connection.executemany("INSERT INTO retired VALUES (?)", ((device,) for device in retired))
 
     def amend(self, record: RoundRecord) -> None:
         """Replace a round's record, to add the scores of an evaluation that was not planned."""
-        with self._transaction() as sql:
-            sql.execute("UPDATE history SET record = ? WHERE version = ?", (record.model_dump_json(), record.version))
+        with self.transaction():
+            self.note([record], ())
 
     def checkpoint(self) -> Checkpoint:
         with self._explaining_faults():
@@ -131,7 +141,13 @@ class Database:
         self._connection.execute("INSERT INTO checkpoint VALUES (?, ?, ?, ?)", row)
 
     @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
+    def reading(self) -> Iterator[sqlite3.Connection]:
+        """A ValueError in the block counts as damage."""
+        with self._explaining_faults():
+            yield self._connection
+
+    @contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
         with self._explaining_faults(), self._connection:
             self._connection.execute("BEGIN")
             yield self._connection

@@ -1,3 +1,5 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from device_runtime.errors import EdgeError
@@ -11,3 +13,13 @@ def damaged(folder: Path, reason: str) -> RunFolderError:
     return RunFolderError(
         f"the run in {folder} is damaged: {reason}; restore it from a copy, or start again with --overwrite"
     )
+
+
+@contextmanager
+def explaining_faults(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunFolderError(
+            f"cannot write to {folder}: {error.strerror or error}; free it or choose another"
+        ) from error

@@ -4,13 +4,10 @@ The database is the truth, and `bundle.edge` says what it is about. The results 
 """
 
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import takewhile
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
-
-import filelock
 
 from device_runtime import tensors
 from device_runtime.bundle.archive import Bundle
@@ -21,15 +18,10 @@ from device_runtime.pipeline.state import DeviceState
 from device_runtime.tensors import Tensors
 from host.coordinator.records import RoundRecord
 from host.store.database import Checkpoint, Database
-from host.store.errors import RunFolderError, damaged
+from host.store.errors import RunFolderError, damaged, explaining_faults
 from host.store.identity import JobIdentity, differences
-
-MODEL = "model.safetensors"
-REPORT = "report.html"
-HISTORY = "history.jsonl"
-BUNDLE = "bundle.edge"
-DATABASE = "edge-run.sqlite"
-LOCK = ".edge-run.lock"
+from host.store.lock import locked
+from host.store.names import BUNDLE, DATABASE, HISTORY, LIVE, MODEL, REPORT
 
 _RESULTS = (MODEL, REPORT, HISTORY)
 _MOST_DIFFERENCES_SHOWN = 5
@@ -37,7 +29,7 @@ _MOST_DIFFERENCES_SHOWN = 5
 
 def check_destination(path: Path, *, overwrite: bool) -> None:
     """Refuse a place that holds someone's other files. It changes nothing, so it can run before any slow work."""
-    with _explaining_faults(path):
+    with explaining_faults(path):
         if path.exists() and not path.is_dir():
             raise RunFolderError(f"{path} is a file, and a run needs a folder; choose another path")
         names = {entry.name for entry in path.glob("[!.]*")}
@@ -102,42 +94,31 @@ class RunFolder:
         retired: Iterable[str],
     ) -> None:
         """Save a round, all or nothing. One that made no version has no record, but its charges stand."""
-        self._begun().commit(checkpoint, record, states, retired)
+        self.begin().commit(checkpoint, record, states, retired)
         if record:
-            with _explaining_faults(self.path), (self.path / HISTORY).open("ab") as file:
-                file.write(_line(record))
+            self.append_history([record])
+
+    def append_history(self, records: Iterable[RoundRecord]) -> None:
+        with explaining_faults(self.path), (self.path / HISTORY).open("ab") as file:
+            file.writelines(map(_line, records))
+
+    def write_history(self, records: Iterable[RoundRecord]) -> None:
+        write_atomically(self.path / HISTORY, b"".join(map(_line, records)))
 
     def amend(self, record: RoundRecord) -> None:
-        self._begun().amend(record)
-        self._write_history()
+        self.begin().amend(record)
+        self.write_history(self.history())
 
     def write_model(self, weights: Tensors) -> None:
-        self._begun()
+        self.begin()
         write_atomically(self.path / MODEL, tensors.encode(self._model.bundle.state_dict(weights)))
 
     def _lock(self) -> None:
-        with _explaining_faults(self.path):
-            made = list(takewhile(lambda folder: not folder.exists(), (self.path, *self.path.parents)))
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(self.path / LOCK, blocking=False)
-            try:
-                lock.acquire()
-            except filelock.Timeout:
-                raise RunFolderError(
-                    f"another run is using {self.path}; wait for it to end, or choose another folder"
-                ) from None
-            self._cleanup.callback(self._leave_no_trace, made)
-            self._cleanup.callback(lock.release)
+        self._cleanup.enter_context(locked(self.path))
+        with explaining_faults(self.path):
             for name in (BUNDLE, *_RESULTS):  # Drafts that a killed run left.
                 for draft in self.path.glob(f".{name}.????????.part"):
                     draft.unlink()
-
-    def _leave_no_trace(self, made: list[Path]) -> None:
-        if not (self.path / DATABASE).exists():
-            with suppress(OSError):
-                (self.path / LOCK).unlink(missing_ok=True)
-                for folder in made:
-                    folder.rmdir()
 
     def _connect(self) -> Database:
         database = Database(self.path / DATABASE)
@@ -146,11 +127,17 @@ class RunFolder:
 
     def _resume(self) -> None:
         database = self._connect()
-        if (was := database.open()) is None:
+        if (was := database.open(served=self._job.is_served)) is None:
             if any((self.path / name).exists() for name in _RESULTS):
                 raise damaged(self.path, f"{DATABASE} is empty")
-            database.close()  # Killed inside `_begun`, with nothing saved.
+            database.close()  # Killed inside `begin`, with nothing saved.
             return
+        if was.is_served != self._job.is_served:
+            kind, command = ("a served", "serve") if was.is_served else ("an emulated", "emulate")
+            raise RunFolderError(
+                f"{self.path} holds {kind} run, which only `{command}` can resume; "
+                "choose another folder, or start again with --overwrite"
+            )
         try:
             bundle = Bundle(self.path / BUNDLE)
         except BundleError as error:
@@ -161,38 +148,29 @@ class RunFolder:
                 "Only federation.rounds and emulator may change; choose another folder, or start again with --overwrite"
             )
         self._database = database
-        self._write_history()  # A crash can fall between a commit and its line.
+        self.write_history(self.history())  # A crash can fall between a commit and its line.
 
-    def _begun(self) -> Database:
+    def begin(self) -> Database:
+        """The run's database. For a new run, this is when the folder is first written to."""
         if self._database is None:
-            with _explaining_faults(self.path):
+            with explaining_faults(self.path):
                 # The results go first and the database is emptied in place, so that the folder is known for ours
                 # throughout, and an empty database beside results can only be damage.
-                for name in (*_RESULTS, f"{DATABASE}-wal", f"{DATABASE}-journal"):
+                for name in (*_RESULTS, f"{DATABASE}-wal", f"{DATABASE}-shm", f"{DATABASE}-journal"):
                     (self.path / name).unlink(missing_ok=True)
                 (self.path / DATABASE).write_bytes(b"")
+                if self._job.is_served:
+                    (self.path / DATABASE).chmod(0o600)  # It will hold the link's token.
+                shutil.rmtree(self.path / LIVE, ignore_errors=True)
                 with self._model.bundle.path.open("rb") as source, replacing(self.path / BUNDLE) as copy:
                     shutil.copyfileobj(source, copy)
             database = self._connect()
-            database.open()
+            database.open(served=self._job.is_served)
             database.create(self._job, self._start)
             self._database = database
-            self._write_history()
+            self.write_history(self.history())
         return self._database
-
-    def _write_history(self) -> None:
-        write_atomically(self.path / HISTORY, b"".join(map(_line, self.history())))
 
 
 def _line(record: RoundRecord) -> bytes:
     return f"{record.model_dump_json()}\n".encode()
-
-
-@contextmanager
-def _explaining_faults(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunFolderError(
-            f"cannot write to {folder}: {error.strerror or error}; free it or choose another"
-        ) from error

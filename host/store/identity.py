@@ -32,10 +32,14 @@ class JobIdentity(Schema):
     plugins: dict[str, str]
     """From each type that a plugin provides to a digest of its source."""
 
+    @property
+    def is_served(self) -> bool:
+        return self.data is None
+
 
 def differences(was: JobIdentity, old: Bundle, job: JobIdentity, model: CompiledModel) -> list[str]:
     """How `job` and its `model` differ from a run's, in a user's words. The number of rounds is free to change."""
-    found = [*_changes(_settings(was, old), _settings(job, model.bundle))]
+    found = [*changes(_settings(was, old), _settings(job, model.bundle))]
     if was.name != job.name and (was.is_named or job.is_named):
         found.append(f"name was {was.name!r:.60} and is now {job.name!r:.60}")
     if was.data != job.data:
@@ -61,8 +65,10 @@ def _interface(bundle: Bundle) -> dict[str, Any]:
 
 def _model_changes(old: Bundle, model: CompiledModel) -> Iterator[str]:
     new = model.bundle
-    if changes := [*_changes(_interface(old), _interface(new))]:
-        yield from changes
+    if new.manifest == old.manifest:  # It has the hash of every file, so no engine need be loaded.
+        return
+    if found := [*changes(_interface(old), _interface(new))]:
+        yield from found
         return
     before, after = old.frozen | old.starting_weights, new.frozen | new.starting_weights
     if changed := [name for name in before if not np.array_equal(before[name], after[name])]:
@@ -74,14 +80,14 @@ def _model_changes(old: Bundle, model: CompiledModel) -> Iterator[str]:
         yield "the model has the same weights, but computes something else"
 
 
-def _changes(was: Any, now: Any, place: str = "") -> Iterator[str]:
+def changes(was: Any, now: Any, place: str = "") -> Iterator[str]:
     """Each place where two JSON documents differ."""
     if isinstance(was, dict) and isinstance(now, dict):
         for key in was | now:
-            yield from _changes(was.get(key, _ABSENT), now.get(key, _ABSENT), f"{place}.{key}" if place else key)
+            yield from changes(was.get(key, _ABSENT), now.get(key, _ABSENT), f"{place}.{key}" if place else key)
     elif isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
         for index, (old, new) in enumerate(zip(was, now, strict=True)):
-            yield from _changes(old, new, f"{place}[{index}]")
+            yield from changes(old, new, f"{place}[{index}]")
     elif was is _ABSENT or now is _ABSENT:
         yield f"{place} has been {'added' if was is _ABSENT else 'removed'}"
     elif was != now:

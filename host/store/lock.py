@@ -7,8 +7,8 @@ from pathlib import Path
 
 import filelock
 
-from host.store.errors import RunFolderError
-from host.store.folder import DATABASE, LOCK, explaining_faults
+from host.store.errors import RunFolderError, explaining_faults
+from host.store.names import DATABASE, LOCK
 
 
 @contextmanager

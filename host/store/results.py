@@ -1,6 +1,7 @@
-"""Reading a run's trained model. Nothing in the folder is locked or written, so it may be read-only or in use."""
+"""Reading a run's trained model. It takes no lock and changes nothing of the run, so it may be read-only or in use."""
 
 import logging
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +11,15 @@ from device_runtime.bundle.archive import Bundle
 from device_runtime.errors import suggest
 from device_runtime.tensors import Tensors
 from device_runtime.text import open_file
+from host.store.database import Database
 from host.store.errors import RunFolderError
-from host.store.folder import BUNDLE, DATABASE, MODEL
+from host.store.names import BUNDLE, DATABASE, LIVE, MODEL
+from host.store.versions import WeightFiles, kept_versions
 
 logger = logging.getLogger(__name__)
 
 _MAX_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
+_TRIES = 10
 _REWRITE = "the command that made the run writes it again"
 
 
@@ -23,15 +27,28 @@ def read_trained(folder: Path) -> tuple[Bundle, Tensors]:
     """The run's bundle, and its last model under every `state_dict` name. Tied names share one array."""
     _check_is_run(folder)
     bundle = Bundle(folder / BUNDLE)
+    is_open = (folder / f"{DATABASE}-wal").exists()
+    if is_open and (folder / LIVE).is_dir() and (weights := _newest_served(folder)) is not None:
+        return bundle, bundle.state_dict(weights)
     if not (folder / MODEL).exists():
         raise RunFolderError(f"{folder} has no {MODEL}, which a run writes when it stops; let it finish, or resume it")
-    if (folder / f"{DATABASE}-wal").exists():
+    if is_open:
         logger.warning(f"The run in {folder} is still going or was killed, so its {MODEL} may not be its last round")
     expected = bundle.state_dict(bundle.starting_weights)
     found = _read(folder / MODEL, tensors.size_in_bytes(expected))
     if fault := _misfit(found, expected) or _inconsistency(found, bundle):
         raise RunFolderError(f"{folder / MODEL} is not this run's model: {fault}; {_REWRITE}")
     return bundle, bundle.state_dict(found)
+
+
+def _newest_served(folder: Path) -> Tensors | None:
+    for _ in range(_TRIES):  # A host that keeps one version deletes it as soon as it has the next.
+        with suppress(RunFolderError, OSError), closing(Database(folder / DATABASE, read_only=True)) as database:
+            version, blob = max(kept_versions(database).items())
+            weights = WeightFiles(folder).read(blob)
+            logger.warning(f"The run in {folder} is still being served or was killed; this is its version {version}")
+            return weights
+    return None
 
 
 def _check_is_run(folder: Path) -> None:

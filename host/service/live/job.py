@@ -1,29 +1,51 @@
-"""One job being served."""
+"""One job as devices and its operator meet it. Whatever an answer reveals is on disk before the answer is given."""
 
+import asyncio
+import hmac
+import logging
+import random
+import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 from typing import Self
 
 from device_runtime.bundle.archive import Bundle
-from device_runtime.protocol.exchange import Acknowledgement, Blob, Enrolment, Orders, Welcome
+from device_runtime.engines.model import CompiledModel
+from device_runtime.errors import EdgeError
+from device_runtime.protocol.exchange import Acknowledgement, Enrolment, Orders, Welcome
+from device_runtime.protocol.messages import Task
+from host.coordinator.machine import NoTask
+from host.coordinator.pacing import Pacer
 from host.coordinator.records import RoundRecord, RunSummary
+from host.service.errors import Refused
+from host.service.live.books import Books
+from host.service.live.committer import RETRY_SECONDS, Committer
+from host.service.live.results import Results
+from host.service.live.roster import device_id, require_capable
 from host.service.live.settings import JobSettings
-from host.service.live.status import DeviceInfo, JobStatus
+from host.service.live.status import Counters, DeviceInfo, JobStatus
+from host.service.logs import log
+from host.store.folder import RunFolder
+from host.store.served import Outcome, ServedRun, new_token
 
 
 class LiveJob:
-    """Call every method from the event loop. Each refusal is a `Refused`."""
+    """Call every method from the event loop. Each refusal is a `Refused`, and any may be `unavailable`."""
 
-    id: str
-    name: str
-    token: str
-    """The link's."""
-    signer: str
-    """Of the bundle that is served, which on a resume is the run's own and not the one given."""
-    bundle: Blob
-    max_upload_bytes: int
-    spool: Path
+    def __init__(self, run: ServedRun, results: Results, settings: JobSettings) -> None:
+        self._run, self._results, self._committer = run, results, Committer(run, settings, results)
+        self._pacer = Pacer()
+        self._told: set[str] = set()
+        self._another_told = asyncio.Event()
+        self._summary: RunSummary | None = None
+        self.id, self.name = self._committer.saved.id, settings.identity.name
+        self.bundle, self.signer = run.bundle_blob, run.bundle.signer
+        """On a resume these are the run's own, which devices have pinned, and not those of the bundle given."""
+        self.max_upload_bytes, self.spool = self._committer.intake.max_bytes, run.spool
+        self._working = asyncio.create_task(self._committer.work())
+        self._following = asyncio.create_task(results.follow(self._committer.wake))
+        self._ending = asyncio.create_task(self._see_to_the_end())
 
     @classmethod
     @asynccontextmanager
@@ -31,62 +53,197 @@ class LiveJob:
         cls, folder: Path, bundle: Bundle, settings: JobSettings, *, overwrite: bool = False
     ) -> AsyncIterator[Self]:
         """On the way out it commits what is pending and writes the results. `summary` works after that too."""
-        raise NotImplementedError
-        yield
+        engines = bundle.manifest.engines
+        model = CompiledModel(bundle, "onnx" if "onnx" in engines else engines[0])
+        with (
+            RunFolder(folder, settings.identity, model, overwrite=overwrite) as run_folder,
+            closing(ServedRun(run_folder)) as run,
+            closing(Results(run_folder, run, settings)) as results,
+        ):
+            job = cls(run, results, settings)
+            try:
+                with suppress(Refused):
+                    await job._committer.durable()
+                yield job
+            finally:
+                await job._shut_down()
+
+    @property
+    def token(self) -> str:
+        """The link's."""
+        return self._committer.saved.token
 
     async def enrol(self, token: str, enrolment: Enrolment) -> Welcome:
-        raise NotImplementedError
+        books = self._books
+        if not hmac.compare_digest(ascii(token), ascii(books.progress.token)):
+            raise Refused("bad_token", "that is not this job's token; ask the host's operator for the link")
+        require_capable(enrolment, self._run.bundle.manifest)
+        if (device := device_id(self.id, enrolment.credential)) in books.roster.updates:
+            books.roster.require(device)
+        else:
+            books.enrol(device, time.time())
+        await self._committer.durable()
+        return Welcome(device=device, bundle=self.bundle)
 
     def authenticate(self, credential: str) -> str:
-        raise NotImplementedError
+        device = device_id(self.id, credential)
+        self._committer.books.roster.require(device)
+        return device
 
     async def check_in(self, device: str) -> Orders:
-        raise NotImplementedError
+        books, counts = self._books, self._committer.counts
+        books.roster.require(device)
+        counts["check_ins"] += 1
+        answer, is_new = books.check_in(device)
+        if answer is not NoTask.WAIT:
+            await self._committer.durable()
+            counts["assignments"] += is_new
+        if answer is NoTask.FINISHED:
+            self._note_told(device)
+        if not isinstance(answer, Task):
+            return Orders(status=answer.value, retry_after=self._hint() if answer is NoTask.WAIT else 0.0)
+        if books.task_for(device, answer.ticket) is None:  # Its round closed while it was being saved.
+            return Orders(status="wait")
+        return Orders(status="task", task=answer, weights=self._run.versions[answer.version])
 
     def blob(self, sha256: str) -> Path:
-        raise NotImplementedError
+        if sha256 == self.bundle.sha256:
+            return self._run.bundle.path
+        for blob in reversed(self._run.versions.values()):
+            if blob.sha256 == sha256:
+                return self._run.weights.path(blob)
+        raise Refused("unknown_blob", "this job has no such file, or has it no longer; check in for a task")
 
     def admit(self, device: str, ticket: str) -> None:
         """Raise if the body need not be read. A duplicate passes, and `submit` then ignores its body."""
-        raise NotImplementedError
+        if self._books.task_for(device, ticket) is None and not self._committer.is_saving(device, ticket):
+            self._outcome_of(device, ticket)
 
     async def submit(self, device: str, ticket: str, body: Path | bytes) -> Acknowledgement:
         """A file is the caller's to delete afterwards."""
-        raise NotImplementedError
+        if outcome := await self._committer.submit(device, ticket, body):
+            return Acknowledgement(status=outcome, retry_after=self._hint())
+        outcome = self._outcome_of(device, ticket)
+        self._committer.counts["duplicates"] += 1
+        return Acknowledgement(status=outcome, duplicate=True, retry_after=self._hint())
 
     async def pause(self) -> None:
-        raise NotImplementedError
+        """No task goes out and none expires. Those that are out may still be reported."""
+        self._books.amend(paused=True)
+        await self._committer.durable()
 
     async def resume(self) -> None:
-        raise NotImplementedError
+        self._books.amend(paused=False)
+        await self._committer.durable()
 
     async def cancel(self) -> None:
-        raise NotImplementedError
+        async with self._committer.between_folds:
+            if not self._books.is_over:
+                self._books.amend(cancelled_with=self._books.federation.rounds, round_began=None)
+        await self._committer.durable()
 
     async def revoke(self, device: str) -> None:
-        raise NotImplementedError
+        async with self._committer.between_folds:
+            if device not in self._books.roster.updates:
+                raise Refused("unknown_device", "this job has no device of that id; list its devices")
+            self._books.revoke(device)
+        await self._committer.durable()
+        self._told.discard(device)
+        self._another_told.set()
 
     async def rotate_token(self) -> str:
-        raise NotImplementedError
+        self._books.amend(token=new_token())
+        await self._committer.durable()
+        return self.token
 
     def status(self) -> JobStatus:
-        raise NotImplementedError
+        committer, books, totals = self._committer, self._committer.books, self._results.totals
+        saved, versions = committer.saved.coordinator, tuple(sorted(self._run.versions))
+        return JobStatus(
+            id=self.id,
+            name=self.name,
+            state=committer.state,
+            available=committer.is_available,
+            version=versions[-1],
+            rounds=books.federation.rounds,
+            versions=versions,
+            enrolled=len(books.roster.updates),
+            working=len(saved.assignments) if saved else 0,
+            buffered=saved.tally.updates if saved else 0,
+            retired=len(books.coordinator.retired),
+            revoked=len(books.roster.revoked),
+            updates=totals["updates"],
+            bytes_up=totals["bytes_up"],
+            bytes_down=totals["bytes_down"],
+            metrics=self._results.metrics,
+            epsilon=self._results.epsilon,
+            counters=Counters(**committer.counts, commit_seconds=committer.commit_seconds),
+        )
 
     def devices(self, after: str | None = None, limit: int = 100) -> list[DeviceInfo]:
-        raise NotImplementedError
+        """In order of id."""
+        return [DeviceInfo(**member._asdict()) for member in self._run.members(after or "", limit)]
 
     def weights_of(self, version: int) -> Path:
-        raise NotImplementedError
+        if not (blob := (versions := self._run.versions).get(version)):
+            raise Refused("unknown_blob", f"version {version} is not among those kept; the newest is {max(versions)}")
+        return self._run.weights.path(blob)
 
     def history(self) -> list[RoundRecord]:
-        raise NotImplementedError
+        return self._run.history()
 
     async def finished(self) -> None:
-        """Raises EdgeError if the model diverged."""
-        raise NotImplementedError
+        """Wait until the job is over and its results are written. Raises what stopped it short, such as Diverged."""
+        done, _ = await asyncio.wait((self._working, self._following, self._ending), return_when="FIRST_COMPLETED")
+        for task in done:
+            task.result()
 
     async def everyone_told(self) -> None:
-        raise NotImplementedError
+        """That the job is over. Retired and revoked devices have left already."""
+        await self._committer.is_over.wait()
+        while len(self._told) < self._committer.books.roster.active:
+            self._another_told.clear()
+            await self._another_told.wait()
 
     def summary(self) -> RunSummary:
-        raise NotImplementedError
+        return self._summary or self._results.summarise(self.history(), self._results.metrics, self._committer.state)
+
+    @property
+    def _books(self) -> Books:
+        self._committer.require_available()
+        return self._committer.books
+
+    def _hint(self) -> float:
+        return round(self._pacer.hint(time.monotonic(), random.random()), 3)
+
+    def _outcome_of(self, device: str, ticket: str) -> Outcome:
+        if outcome := self._run.outcome_of(device, ticket):
+            return outcome
+        raise Refused("stale_ticket", "that task has expired, or its round is over; check in for another")
+
+    def _note_told(self, device: str) -> None:
+        if device not in self._committer.books.roster.gone:
+            self._told.add(device)
+            self._another_told.set()
+
+    async def _see_to_the_end(self) -> None:
+        await self._committer.is_over.wait()
+        await self._results.caught_up()
+        while self._summary is None:
+            try:
+                self._summary = await self._results.conclude(self._committer.state)
+            except (EdgeError, OSError) as error:
+                log("results not written", logging.ERROR, job=self.id, reason=str(error))
+                await asyncio.sleep(10 * RETRY_SECONDS)
+        with suppress(Refused):  # For the last score.
+            await self._committer.durable()
+
+    async def _shut_down(self) -> None:
+        self._committer.stop()
+        self._following.cancel()
+        self._ending.cancel()
+        await asyncio.wait((self._working, self._following, self._ending))
+        if self._summary is None:
+            self._summary = await self._results.conclude(self._committer.state)
+        self._results.save_scores()
+        self._working.result()

@@ -4,7 +4,7 @@ from typing import Literal
 
 from device_runtime.schema import Schema
 
-State = Literal["running", "paused", "finished", "cancelled", "privacy_budget", "diverged"]
+State = Literal["running", "paused", "finished", "cancelled", "privacy_budget"]
 
 
 class Counters(Schema):

@@ -1,0 +1,168 @@
+"""All that a job knows, in memory. It is ahead of the disk by `changes`, and is dropped if they cannot be saved."""
+
+from typing import Any
+
+from device_runtime.bundle.manifest import Manifest
+from device_runtime.privacy.ledger import Ledger
+from device_runtime.protocol.messages import Report, Task
+from host.aggregation.mean import PartialSum
+from host.coordinator.machine import Coordinator, NoTask, Receipt
+from host.coordinator.records import RoundRecord
+from host.reporting.facts import bytes_per_round
+from host.service.errors import Refused
+from host.service.live.clock import Clock
+from host.service.live.roster import Roster
+from host.service.live.settings import JobSettings
+from host.service.live.status import State
+from host.store.served import Changes, Outcome, Progress, Saved
+
+MAX_STATS_PER_ROUND = 256
+
+
+class Books:
+    """For the event loop alone. Nothing here waits or touches a disk."""
+
+    def __init__(self, saved: Saved, manifest: Manifest, settings: JobSettings) -> None:
+        self.federation, self._terms = settings.identity.federation, settings.terms
+        self._payload = bytes_per_round(manifest)
+        self.progress, self.weights = saved.progress, saved.weights
+        self.total = PartialSum(saved.totals, saved.progress.sum_weight)
+        self.roster = Roster(saved.updates, saved.revoked, saved.revoked | saved.retired)
+        self.coordinator = Coordinator(
+            self.federation,
+            lr=manifest.lr,
+            secret=bytes.fromhex(saved.progress.secret),
+            retired=saved.retired,
+            state=saved.progress.coordinator,
+        )
+        self.clock = Clock(saved.progress.clock)
+        self.changes = Changes()
+        self.is_dirty = True
+        self._is_exhausted = False
+        self._quiet_since = self.clock.now()
+
+    @property
+    def state(self) -> State:
+        if self.coordinator.is_finished:
+            return "finished"
+        if self.federation.rounds <= (self.progress.cancelled_with or 0):
+            return "cancelled"
+        return "privacy_budget" if self._is_exhausted else "paused" if self.progress.paused else "running"
+
+    @property
+    def is_over(self) -> bool:
+        return self.state not in ("running", "paused")
+
+    @property
+    def epsilon(self) -> float | None:
+        """Of the device that has sent the most. Its own ledger also has what came too late, or went to other jobs."""
+        if self._terms is None:
+            return None
+        return Ledger(mu_squared=self.roster.most_updates * self._terms.cost).epsilon(self._terms.delta)
+
+    def amend(self, **changes: Any) -> None:
+        self.progress, self.is_dirty = self.progress.replace(**changes), True
+
+    def enrol(self, device: str, when: float) -> None:
+        self.roster.add(device)
+        self.changes.enrolled[device] = when
+        self._quiet_since, self.is_dirty = self.clock.now(), True
+
+    def revoke(self, device: str) -> None:
+        self.roster.revoked.add(device)
+        self.coordinator.release(device)
+        self.changes.revoked.append(device)
+        self._lose(device)
+
+    def check_in(self, device: str) -> tuple[Task | NoTask, bool]:
+        """Also says whether the task is a new one."""
+        if (state := self.state) != "running":
+            return NoTask.WAIT if state == "paused" else NoTask.FINISHED, False
+        now = self.clock.now()
+        self.coordinator.tick(now)
+        vacancies = self.coordinator.vacancies
+        answer = self.coordinator.check_in(device, now)
+        if is_new := self.coordinator.vacancies < vacancies:
+            began = now if self.progress.round_began is None else self.progress.round_began
+            self.amend(round_began=began, bytes_down=self.progress.bytes_down + self._payload["down"])
+        return answer, is_new
+
+    def task_for(self, device: str, ticket: str) -> Task | None:
+        """None if the assignment has ended, in whatever way."""
+        self.roster.require(device)
+        expected = self.coordinator.expected(device, ticket, self.clock.now())
+        if expected is Receipt.UNKNOWN:
+            raise Refused("unknown_ticket", "this job never gave that ticket to this device; check in for a task")
+        return expected if isinstance(expected, Task) and not self.is_over else None
+
+    def receive(self, device: str, report: Report) -> Outcome:
+        """Of an open assignment, whose update, if it has one, is in `total` already."""
+        receipt = self.coordinator.receive(device, self._without_new_stats(report), self.clock.now())
+        if receipt not in (Receipt.ACCEPTED, Receipt.NOTED):
+            raise RuntimeError(f"an assignment became {receipt} while its update was being added")
+        outcome: Outcome = "accepted" if receipt is Receipt.ACCEPTED else "noted"
+        self.changes.receipts[device], self.is_dirty = (report.ticket, outcome), True
+        if outcome == "accepted":
+            self.roster.count_update(device)
+            self.changes.totals = self.total.totals
+            self.amend(bytes_up=self.progress.bytes_up + self._payload["up"])
+        elif report.outcome == "declined":
+            self.changes.retired.append(device)
+            self._lose(device)
+        return outcome
+
+    def close_if_ready(self) -> PartialSum | None:
+        """The closed round's sum. The weights that it leads to must be in place before the next commit."""
+        now, progress = self.clock.now(), self.progress
+        if self.is_over or not self.coordinator.is_ready(now):
+            return None
+        tally = self.coordinator.close(now)
+        record = RoundRecord.of(
+            self.coordinator.version,
+            tally,
+            bytes_up=progress.bytes_up,
+            bytes_down=progress.bytes_down,
+            seconds=0.0 if progress.round_began is None else now - progress.round_began,
+            epsilon=self.epsilon,
+        )
+        self.changes.records.append(record)
+        self.amend(round_began=None if self.is_over else now, bytes_up=0, bytes_down=0)
+        total, self.total, self.changes.totals = self.total, PartialSum(), {}
+        return total
+
+    def give_up_if_exhausted(self) -> None:
+        if (deadline := self._patience_ends()) is not None and self.clock.now() >= deadline:
+            self._is_exhausted = self.is_dirty = True
+
+    def seconds_to_deadline(self) -> float | None:
+        """Until time alone could change something."""
+        if self.state != "running":
+            return None
+        now = self.clock.now()
+        if self.coordinator.is_ready(now):
+            return 0.0
+        moments = [each for each in (self.coordinator.next_deadline(), self._patience_ends()) if each is not None]
+        return max(min(moments) - now, 0.0) if moments else None
+
+    def snapshot(self) -> tuple[Progress, Changes]:
+        """The coordinator, the sum and the tickets in it, all as of this moment."""
+        state = self.coordinator.snapshot()
+        progress = self.progress.replace(clock=self.clock.now(), coordinator=state, sum_weight=self.total.weight)
+        changes, self.changes, self.is_dirty = self.changes, Changes(), False
+        return progress, changes
+
+    def _lose(self, device: str) -> None:
+        self.roster.gone.add(device)
+        self._quiet_since, self.is_dirty = self.clock.now(), True
+
+    def _patience_ends(self) -> float | None:
+        """Set while spent budgets have left too few devices for another version, and only a new one could help."""
+        is_stuck = self._terms and self.coordinator.retired and self.roster.active < self.federation.min_updates
+        return self._quiet_since + self.federation.round_timeout if is_stuck and not self.is_over else None
+
+    def _without_new_stats(self, report: Report) -> Report:
+        """Devices that invent names must not swell the history, nor get an honest update refused."""
+        known = self.coordinator.tally.stats
+        if len(known) < MAX_STATS_PER_ROUND:
+            return report
+        return report.replace(stats={name: value for name, value in report.stats.items() if name in known})

@@ -1,0 +1,257 @@
+"""The one task that adds to a job's sum and writes to its disk. Exactly once rests on the order of its steps:
+
+1. fold the uploads that are waiting, one at a time;
+2. close the round if it is ready, and write the next version's weights;
+3. commit a snapshot of the books, with the sum;
+4. only now answer those uploads, and whoever else was waiting for the disk.
+
+What arrives meanwhile waits for the next turn, so the slower the disk, the more each commit carries. Nothing is folded
+during a commit, which is what makes the sum a snapshot without a copy. If any step fails, everybody who has had no
+answer gets a 503, and the books are read again from the disk.
+"""
+
+import asyncio
+import logging
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from device_runtime.errors import EdgeError
+from device_runtime.protocol.exchange import Blob
+from device_runtime.protocol.messages import Report
+from device_runtime.tensors import Tensors
+from host.aggregation.mean import PartialSum
+from host.aggregation.server_step import Diverged
+from host.aggregation.versions import Recipe
+from host.service.errors import Refused
+from host.service.live.books import Books
+from host.service.live.intake import Intake
+from host.service.live.results import Results
+from host.service.live.settings import JobSettings
+from host.service.logs import log
+from host.store.served import Outcome, ServedRun
+
+RETRY_SECONDS = 0.5
+
+T = TypeVar("T")
+Answer = asyncio.Future[Outcome | None]
+
+
+class Upload(NamedTuple):
+    device: str
+    ticket: str
+    body: Path | bytes
+    answer: Answer
+
+
+class Committer:
+    def __init__(self, run: ServedRun, settings: JobSettings, results: Results) -> None:
+        self._run, self._settings, self._results = run, settings, results
+        manifest, is_private = run.bundle.manifest, settings.terms is not None
+        self._recipe = Recipe.of(settings.identity.federation, manifest, is_private=is_private)
+        self.intake = Intake(manifest, is_private=is_private)
+        self.books = self._load()
+        self.saved, self.state = self.books.progress, self.books.state
+        """As of the last commit, which is all that may be revealed."""
+        self.is_available = True
+        self.is_over = asyncio.Event()
+        self.counts: Counter[str] = Counter()
+        self.commit_seconds = 0.0
+        self.between_folds = asyncio.Lock()
+        """For whoever would end an assignment, since its update might be half added."""
+        self._uploads: deque[Upload] = deque()
+        self._waiting: list[tuple[Answer, Outcome | None]] = []
+        self._saving: set[tuple[str, str]] = set()
+        self._wake, self._is_stopping = asyncio.Event(), False
+        self._last_fault = ""
+        self._thread = ThreadPoolExecutor(1, "edge-commit")
+
+    def require_available(self) -> None:
+        if not self.is_available or self._is_stopping:
+            raise _unavailable()
+
+    def is_saving(self, device: str, ticket: str) -> bool:
+        return (device, ticket) in self._saving
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    async def durable(self) -> None:
+        """Wait until the disk has all that the books have now."""
+        self.require_available()
+        answer = asyncio.get_running_loop().create_future()
+        self._waiting.append((answer, None))
+        self._wake.set()
+        await answer
+
+    async def submit(self, device: str, ticket: str, body: Path | bytes) -> Outcome | None:
+        """None if the assignment had ended. If that was by an earlier copy, its outcome is on disk by now."""
+        self.require_available()
+        self._uploads.append(upload := Upload(device, ticket, body, asyncio.get_running_loop().create_future()))
+        self._wake.set()
+        return await upload.answer
+
+    def stop(self) -> None:
+        """Take no more. `work` returns once it has saved what it had taken, and the clock."""
+        self._is_stopping = self.books.is_dirty = True
+        self._wake.set()
+
+    async def work(self) -> None:
+        try:
+            while True:
+                self._wake.clear()
+                try:
+                    await self._turn()
+                except Diverged:
+                    raise
+                except (EdgeError, OSError) as error:
+                    await self._recover(error)
+                if self._uploads:
+                    continue
+                if self._is_stopping and not (self.is_available and (self._waiting or self.books.is_dirty)):
+                    return
+                await self._sleep()
+        finally:
+            self._refuse_all()
+            self._thread.shutdown()
+
+    async def _sleep(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.books.seconds_to_deadline() if self.is_available else 0):
+                await self._wake.wait()
+
+    async def _turn(self) -> None:
+        if not self.is_available:
+            # A commit that failed may yet be on the disk. This turn's has no sum, and settles which files are in use.
+            self.books = await self._off_loop(self._load)
+        books = self.books
+        async with self.between_folds:
+            await self._fold_uploads()
+        versions = dict(self._run.versions)
+        if total := books.close_if_ready():
+            books.weights, versions[books.coordinator.version] = await self._off_loop(self._advance, total)
+        books.give_up_if_exhausted()
+        answering = len(self._waiting)
+        if books.is_dirty or self._results.scored:
+            await self._commit(versions)
+        for answer, outcome in self._waiting[:answering]:
+            if not answer.done():
+                answer.set_result(outcome)
+        del self._waiting[:answering]
+        self._saving.clear()
+
+    async def _fold_uploads(self) -> None:
+        books = self.books
+        with books.clock.held():
+            if not (batch := self._next_batch()):
+                return
+            try:
+                books.total, reports = await self._off_loop(self._fold, books.total, batch)
+            except BaseException:
+                self._uploads.extend(upload for upload, _ in batch)
+                raise
+            for (upload, _), report in zip(batch, reports, strict=True):
+                if isinstance(report, Report):
+                    self._waiting.append((upload.answer, books.receive(upload.device, report)))
+                    self._saving.add((upload.device, upload.ticket))
+                else:
+                    _refuse(upload.answer, report)
+
+    def _next_batch(self) -> list[tuple[Upload, float]]:
+        """With each one's scale. All are sure to count if valid: they fit the round, and no two share a ticket."""
+        coordinator = self.books.coordinator
+        room = self.books.federation.cohort - coordinator.tally.updates
+        batch: dict[str, tuple[Upload, float]] = {}
+        echoes = []
+        while self._uploads and len(batch) < room:
+            upload = self._uploads.popleft()
+            try:
+                task = self.books.task_for(upload.device, upload.ticket)
+            except Refused as refusal:
+                _refuse(upload.answer, refusal)
+                continue
+            if task is None or upload.answer.done():
+                self._waiting.append((upload.answer, None))
+            elif upload.ticket in batch:
+                echoes.append(upload)
+            else:
+                batch[upload.ticket] = upload, coordinator.staleness_weight(task)
+        self._uploads.extendleft(echoes)
+        return list(batch.values())
+
+    def _fold(self, total: PartialSum, batch: list[tuple[Upload, float]]) -> tuple[PartialSum, list[Report | Refused]]:
+        reports: list[Report | Refused] = []
+        for upload, scale in batch:
+            try:
+                report, update = self.intake.read(upload.body, upload.ticket)
+            except Refused as refusal:
+                reports.append(refusal.with_traceback(None))
+                continue
+            if report.outcome == "done":
+                total = self._recipe.aggregator.add(total, update, report.examples, scale)
+            reports.append(report)
+        return total, reports
+
+    def _advance(self, total: PartialSum) -> tuple[Tensors, Blob]:
+        weights = self._recipe.advance(self.books.weights, total)
+        return weights, self._run.weights.write(weights)
+
+    async def _commit(self, versions: dict[int, Blob]) -> None:
+        books, scored, began = self.books, list(self._results.scored), time.perf_counter()
+        (progress, changes), state = books.snapshot(), books.state
+        closed = list(changes.records)
+        changes.records += scored
+        in_use = books.coordinator.versions_in_use() | self._results.versions_in_use()
+        oldest = books.coordinator.version - self._settings.keep_versions + 1
+        kept = {version: blob for version, blob in versions.items() if version >= oldest or version in in_use}
+        stamp = await self._off_loop(self._run.commit, progress, changes, kept)
+
+        books.progress = books.progress.replace(sum=stamp)
+        books.clock.run(state == "running")
+        self.saved, self.state = progress, state
+        del self._results.scored[: len(scored)]
+        self.counts.update(["commits", *(outcome for _, outcome in changes.receipts.values())])
+        self.commit_seconds += time.perf_counter() - began
+        if not self.is_available:
+            self.is_available = True
+            log("recovered", job=progress.id)
+        for record in closed:
+            self._results.add(record)
+            log("version", job=progress.id, version=record.version, updates=record.updates, failed=record.failed)
+        if state not in ("running", "paused"):
+            self.is_over.set()
+
+    async def _recover(self, error: Exception) -> None:
+        if self.is_available or str(error) != self._last_fault:
+            log("commit failed", logging.ERROR, job=self.saved.id, reason=str(error))
+        self._last_fault = str(error)
+        self.counts["failed_commits"] += 1
+        self._refuse_all()
+        await asyncio.sleep(0 if self._is_stopping else RETRY_SECONDS)
+
+    def _load(self) -> Books:
+        return Books(self._run.load(), self._run.bundle.manifest, self._settings)
+
+    def _refuse_all(self) -> None:
+        self.is_available = False
+        for answer in [*(upload.answer for upload in self._uploads), *(answer for answer, _ in self._waiting)]:
+            _refuse(answer, _unavailable())
+        self._uploads.clear()
+        self._waiting.clear()
+        self._saving.clear()
+
+    async def _off_loop(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+
+
+def _refuse(answer: Answer, refusal: Refused) -> None:
+    if not answer.done():
+        answer.set_exception(refusal)
+
+
+def _unavailable() -> Refused:
+    return Refused("unavailable", "the host cannot save anything just now; send the same again", 2 * RETRY_SECONDS)

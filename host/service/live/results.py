@@ -1,0 +1,116 @@
+"""What follows from saved versions: their scores, the history file, and in the end the model and the report.
+
+It has a thread of its own, so a slow evaluation holds up no device.
+"""
+
+import asyncio
+import logging
+from collections import Counter, deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from device_runtime.errors import EdgeError
+from device_runtime.protocol.exchange import Blob
+from host.coordinator.records import PrivacySpent, RoundRecord, RunSummary
+from host.reporting import write_report
+from host.service.live.settings import JobSettings
+from host.service.live.status import State
+from host.service.logs import log
+from host.store.folder import RunFolder
+from host.store.names import REPORT
+from host.store.served import ServedRun
+
+MAX_AWAITING_SCORES = 16
+"""Each keeps its weights on disk. If versions come faster than scores, the oldest of them go without."""
+
+T = TypeVar("T")
+
+
+class Results:
+    def __init__(self, folder: RunFolder, run: ServedRun, settings: JobSettings) -> None:
+        self._folder, self._run, self._settings = folder, run, settings
+        self.totals: Counter[str] = Counter()
+        self.metrics: dict[str, float] | None = None
+        self.epsilon: float | None = 0.0 if settings.terms else None
+        self.scored: list[RoundRecord] = []
+        """Records that have gained their scores, until the committer has saved them."""
+        self._due: deque[int] = deque(maxlen=MAX_AWAITING_SCORES)
+        self._queue: asyncio.Queue[RoundRecord] = asyncio.Queue()
+        self._thread = ThreadPoolExecutor(1, "edge-results")
+        self._written = max(run.versions)  # Opening the folder has brought the history file up to date.
+        for record in run.history():
+            self.add(record)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def add(self, record: RoundRecord) -> None:
+        self.totals.update(updates=record.updates, bytes_up=record.bytes_up, bytes_down=record.bytes_down)
+        self.metrics, self.epsilon = record.metrics or self.metrics, record.epsilon
+        is_wanted = self._settings.score is not None and self._settings.identity.federation.evaluates(record.version)
+        if is_due := is_wanted and record.metrics is None and record.version in self._run.versions:
+            self._due.append(record.version)
+        if is_due or record.version > self._written:
+            self._queue.put_nowait(record)
+
+    def versions_in_use(self) -> set[int]:
+        return set(self._due)
+
+    async def follow(self, on_scored: Callable[[], None]) -> None:
+        while True:
+            record = await self._queue.get()
+            if record.version in self._due:
+                record = await self._with_scores(record)
+                with suppress(ValueError):
+                    self._due.remove(record.version)
+                on_scored()
+            if record.version > self._written:
+                with suppress(EdgeError):  # The file is written afresh at the end, and at the next start.
+                    await self._off_loop(self._folder.append_history, [record])
+            self._queue.task_done()
+
+    async def caught_up(self) -> None:
+        await self._queue.join()
+
+    async def conclude(self, state: State) -> RunSummary:
+        """Write the results from what was saved, so that they agree with a resume however the job ended."""
+        blob, unsaved = self._run.versions[max(self._run.versions)], {each.version: each for each in self.scored}
+        history = [unsaved.get(record.version, record) for record in self._run.history()]
+        await self._off_loop(lambda: self._folder.write_model(self._run.weights.read(blob)))
+        if history and history[-1].metrics is None:
+            history[-1] = await self._with_scores(history[-1])
+        metrics = history[-1].metrics if history else await self._off_loop(self._score, blob)
+        summary = self.summarise(history, metrics, state)
+        await self._off_loop(self._folder.write_history, history)
+        manifest, pipeline = self._run.bundle.manifest, self._settings.pipeline
+        await self._off_loop(write_report, self._folder.path / REPORT, manifest, pipeline, history, summary)
+        return summary
+
+    def summarise(self, history: list[RoundRecord], metrics: dict[str, float] | None, state: State) -> RunSummary:
+        terms = self._settings.terms
+        privacy = PrivacySpent(epsilon=self.epsilon or 0.0, delta=terms.delta) if terms else None
+        stopped = state if state == "finished" or state == "privacy_budget" else "interrupted"
+        return RunSummary.of(history, metrics=metrics, privacy=privacy, stopped=stopped)
+
+    def save_scores(self) -> None:
+        """Once the committer has stopped."""
+        while self.scored:
+            self._folder.amend(self.scored.pop())
+
+    async def _with_scores(self, record: RoundRecord) -> RoundRecord:
+        if (metrics := await self._off_loop(self._score, self._run.versions[record.version])) is not None:
+            record, self.metrics = record.replace(metrics=metrics), metrics
+            self.scored.append(record)
+        return record
+
+    def _score(self, blob: Blob) -> dict[str, float] | None:
+        try:
+            return self._settings.score(self._run.weights.read(blob)) if self._settings.score else None
+        except (EdgeError, OSError) as error:  # A fleet is worth more than a curve.
+            log("evaluation failed", logging.ERROR, name=self._settings.identity.name, reason=str(error))
+            return None
+
+    async def _off_loop(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)

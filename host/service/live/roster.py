@@ -1,0 +1,56 @@
+"""The devices that a job knows. It is all in memory, at about 130 bytes each, so that a check-in reads no disk."""
+
+import hashlib
+from dataclasses import dataclass
+
+from device_runtime.bundle.manifest import Manifest
+from device_runtime.protocol.exchange import Enrolment
+from host.service.errors import Refused
+
+MAX_DEVICES = 5_000_000
+
+
+def device_id(job: str, credential: str) -> str:
+    """A device's name is the hash of its credential, and nothing else of that is kept.
+
+    A credential is 256 random bits, which a slow hash would make no harder to guess.
+    """
+    return hashlib.sha256(f"{job}.{credential!a}".encode()).hexdigest()[:32]
+
+
+def require_capable(enrolment: Enrolment, manifest: Manifest) -> None:
+    if not set(enrolment.engines) & set(manifest.engines):
+        raise Refused("incapable", f"this job needs the engine {' or '.join(manifest.engines)}; install one")
+    if missing := sorted(set(manifest.component_types) - set(enrolment.component_types)):
+        raise Refused("incapable", f"this job needs {', '.join(missing)}, which this device lacks; give it the plugin")
+
+
+@dataclass
+class Roster:
+    updates: dict[str, int]
+    """How many have been accepted from each device."""
+    revoked: set[str]
+    gone: set[str]
+    """Revoked or retired."""
+
+    def __post_init__(self) -> None:
+        self.most_updates = max(self.updates.values(), default=0)
+
+    @property
+    def active(self) -> int:
+        return len(self.updates) - len(self.gone)
+
+    def require(self, device: str) -> None:
+        if device not in self.updates:
+            raise Refused("bad_token", "this job knows no device with that credential; enrol with the join link")
+        if device in self.revoked:
+            raise Refused("revoked", "the operator has revoked this device; ask them why")
+
+    def add(self, device: str) -> None:
+        if len(self.updates) >= MAX_DEVICES:
+            raise Refused("too_many", f"this job has reached the limit of {MAX_DEVICES:,} devices")
+        self.updates[device] = 0
+
+    def count_update(self, device: str) -> None:
+        self.updates[device] += 1
+        self.most_updates = max(self.most_updates, self.updates[device])

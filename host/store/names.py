@@ -1,0 +1,10 @@
+"""What a run folder holds."""
+
+MODEL = "model.safetensors"
+REPORT = "report.html"
+HISTORY = "history.jsonl"
+BUNDLE = "bundle.edge"
+DATABASE = "edge-run.sqlite"
+LIVE = "edge-run.live"
+"""A folder of what only a served run has: versions of the weights, the round's sum, and uploads on their way in."""
+LOCK = ".edge-run.lock"

@@ -1,0 +1,193 @@
+"""A served run's state. A commit writes and syncs new files first; one transaction then makes them the truth."""
+
+import hashlib
+import json
+import secrets
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from device_runtime.bundle.archive import Bundle
+from device_runtime.protocol.exchange import Blob
+from device_runtime.schema import Schema
+from device_runtime.tensors import Tensors
+from host.coordinator.records import RoundRecord
+from host.coordinator.state import CoordinatorState
+from host.store.database import Database
+from host.store.errors import explaining_faults
+from host.store.folder import RunFolder
+from host.store.names import BUNDLE, DATABASE, LIVE
+from host.store.sums import SumFiles, SumStamp
+from host.store.versions import WeightFiles, kept_versions, sync_folder
+
+RECEIPTS_PER_DEVICE = 16
+"""A device sends one report until it is answered, so it can only be waiting for its last. The rest are for echoes."""
+
+_TABLES = (
+    "CREATE TABLE progress (commits INTEGER NOT NULL, content TEXT NOT NULL)",
+    "CREATE TABLE versions (version INTEGER PRIMARY KEY, sha256 TEXT NOT NULL, size INTEGER NOT NULL)",
+    """CREATE TABLE members (
+        id TEXT PRIMARY KEY, enrolled_at REAL NOT NULL, updates INTEGER DEFAULT 0, revoked BOOLEAN DEFAULT FALSE
+    ) WITHOUT ROWID""",
+    """CREATE TABLE receipts (
+        device TEXT, number INTEGER, ticket TEXT NOT NULL, status TEXT NOT NULL, PRIMARY KEY (device, number)
+    ) WITHOUT ROWID""",
+    f"""CREATE TRIGGER receipt AFTER INSERT ON receipts BEGIN
+        UPDATE members SET updates = updates + 1 WHERE id = new.device AND new.status = 'accepted';
+        DELETE FROM receipts WHERE device = new.device AND number <= new.number - {RECEIPTS_PER_DEVICE};
+    END""",
+)
+# All of a commit's rows in one statement, since each statement must win Python's lock back from a busy event loop.
+_ENROL = "INSERT INTO members (id, enrolled_at) SELECT key, value FROM json_each(?)"
+_RECEIVE = """INSERT INTO receipts
+    SELECT key, (SELECT coalesce(max(number), 0) + 1 FROM receipts WHERE device = key),
+        json_extract(value, '$[0]'), json_extract(value, '$[1]')
+    FROM json_each(?)"""
+_MEMBERS = """SELECT id, enrolled_at, updates,
+        CASE WHEN revoked THEN 'revoked' WHEN id IN retired THEN 'retired' ELSE 'active' END
+    FROM members WHERE id > ? ORDER BY id LIMIT ?"""
+
+Outcome = Literal["accepted", "noted"]
+
+
+class Progress(Schema):
+    """Replaced by every commit, so nothing in it grows with the population or the rounds."""
+
+    id: str
+    token: str
+    secret: str
+    """Seals the tickets."""
+    clock: float = 0.0
+    """Seconds for which the job has been served, and not paused."""
+    paused: bool = False
+    cancelled_with: int | None = None
+    """The rounds that the job had when it was cancelled. Given more, it goes on."""
+    coordinator: CoordinatorState | None = None
+    sum: SumStamp = SumStamp()
+    sum_weight: int = 0
+    round_began: float | None = None
+    bytes_up: int = 0
+    bytes_down: int = 0
+    """Both in this round so far."""
+
+
+@dataclass
+class Changes:
+    """What a commit saves, beside the progress."""
+
+    enrolled: dict[str, float] = field(default_factory=dict)
+    revoked: list[str] = field(default_factory=list)
+    retired: list[str] = field(default_factory=list)
+    receipts: dict[str, tuple[str, Outcome]] = field(default_factory=dict)
+    """From a device to its ticket and what came of it. It can have no second ticket until these are saved."""
+    totals: Tensors | None = None
+    """The round's sum, if that has changed. Nothing may add to it until the commit has ended."""
+    records: list[RoundRecord] = field(default_factory=list)
+
+
+class Member(NamedTuple):
+    id: str
+    enrolled_at: float
+    updates: int
+    state: Literal["active", "retired", "revoked"]
+
+
+class Saved(NamedTuple):
+    progress: Progress
+    weights: Tensors
+    totals: Tensors
+    updates: dict[str, int]
+    """How many have been accepted from each device that has enrolled."""
+    revoked: set[str]
+    retired: set[str]
+
+
+class ServedRun:
+    """`load` and `commit` are for one thread. The queries are for another, and never wait for a commit."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._database = folder.begin()
+        self.bundle = Bundle(folder.path / BUNDLE)
+        with self.bundle.path.open("rb") as file:
+            self.bundle_blob = Blob(sha256=hashlib.file_digest(file, "sha256").hexdigest(), size=file.tell())
+        self.weights = WeightFiles(folder.path)
+        self.spool = folder.path / LIVE / "spool"
+        with explaining_faults(folder.path):
+            shutil.rmtree(self.spool, ignore_errors=True)
+            self.spool.mkdir(parents=True, exist_ok=True)
+            self._sums = SumFiles(folder.path / LIVE, self.bundle.manifest.weights)
+            with self._database.reading() as sql:
+                is_new = not sql.execute("SELECT 1 FROM sqlite_master WHERE name = 'progress'").fetchall()
+            if is_new:
+                start = self.weights.write(self.bundle.starting_weights)
+            for path in (folder.path / LIVE, folder.path):
+                sync_folder(path)
+        if is_new:
+            self._create(start)
+        self.versions = kept_versions(self._database)
+        """As of the last commit."""
+        self._may_have_strays = True
+        self._reader = Database(folder.path / DATABASE, read_only=True)
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def load(self) -> Saved:
+        self.versions, self._may_have_strays = kept_versions(self._database), True
+        with self._database.reading() as sql:
+            [(content,)] = sql.execute("SELECT content FROM progress")
+            progress = Progress.model_validate_json(content)
+            updates = dict(sql.execute("SELECT id, updates FROM members"))
+            revoked = {device for (device,) in sql.execute("SELECT id FROM members WHERE revoked")}
+        weights = self.weights.read(self.versions[max(self.versions)])
+        return Saved(progress, weights, self._sums.read(progress.sum), updates, revoked, self._database.retired())
+
+    def commit(self, progress: Progress, changes: Changes, versions: Mapping[int, Blob]) -> SumStamp:
+        """Save all or nothing, with `versions` as the ones to keep. Returns the `sum` for the next commit's progress.
+
+        After an error nobody knows which it was. So `load`, and commit what that gave, before any new sum is written.
+        """
+        if changes.totals is not None:
+            progress = progress.replace(sum=self._sums.write(changes.totals, progress.sum))
+        with self._database.transaction() as sql:
+            # The count makes every commit a real write, since SQLite skips one that changes no byte.
+            sql.execute("UPDATE progress SET commits = commits + 1, content = ?", (progress.model_dump_json(),))
+            for statement, rows in ((_ENROL, changes.enrolled), (_RECEIVE, changes.receipts)):
+                if rows:
+                    sql.execute(statement, (json.dumps(rows),))
+            sql.executemany("UPDATE members SET revoked = TRUE WHERE id = ?", zip(changes.revoked))
+            self._database.note(changes.records, changes.retired)
+            added = [(version, versions[version]) for version in versions.keys() - self.versions.keys()]
+            sql.executemany("INSERT INTO versions VALUES (?, ?, ?)", [(v, b.sha256, b.size) for v, b in added])
+            sql.executemany("DELETE FROM versions WHERE version = ?", zip(self.versions.keys() - versions.keys()))
+        before, self.versions = self.versions, dict(versions)
+        if self._may_have_strays or before.keys() - versions.keys():
+            self.weights.keep_only(versions.values())
+            self._may_have_strays = False
+        return progress.sum
+
+    def history(self) -> list[RoundRecord]:
+        return self._reader.history()
+
+    def outcome_of(self, device: str, ticket: str) -> Outcome | None:
+        with self._reader.reading() as sql:
+            query = "SELECT status FROM receipts WHERE device = ? AND ticket = ?"
+            rows = sql.execute(query, (device, ticket)).fetchall()
+        return rows[0][0] if rows else None
+
+    def members(self, after: str, limit: int) -> list[Member]:
+        with self._reader.reading() as sql:
+            return [Member(*row) for row in sql.execute(_MEMBERS, (after, limit))]
+
+    def _create(self, start: Blob) -> None:
+        progress = Progress(id=secrets.token_hex(8), token=new_token(), secret=secrets.token_hex(32))
+        with self._database.transaction() as sql:
+            for table in _TABLES:
+                sql.execute(table)
+            sql.execute("INSERT INTO progress VALUES (0, ?)", (progress.model_dump_json(),))
+            sql.execute("INSERT INTO versions VALUES (0, ?, ?)", (start.sha256, start.size))
+
+
+def new_token() -> str:
+    return secrets.token_urlsafe(24)

@@ -1,0 +1,95 @@
+"""Served jobs without a compiler or a network: a bundle that has weights and no program, and devices played by hand."""
+
+import secrets
+from contextlib import asynccontextmanager
+
+import numpy as np
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from device_runtime import tensors
+from device_runtime.bundle.archive import FROZEN, TRAIN_CONFIG, WEIGHTS, Bundle, write_bundle
+from device_runtime.bundle.manifest import Feature, Label, Manifest, Program, Weight
+from device_runtime.protocol.exchange import Enrolment
+from device_runtime.protocol.messages import Report
+from device_runtime.protocol.upload import pack
+from host.coordinator import Federation
+from host.reporting.pipeline import PipelineFacts
+from host.service.live import JobSettings, LiveJob
+from host.store.identity import JobIdentity
+
+SHAPES = {"w": (3, 4), "b": ()}
+
+
+def bare_bundle(path, shapes=SHAPES):
+    """Its weights start at zero, and it has a new signer every time."""
+    program = Program(files={"onnx": "none"}, inputs=(), outputs=(), min_batch=1, max_batch=1)
+    manifest = Manifest(
+        name="bare",
+        features={"x": Feature(shape=(1,))},
+        label=Label(name="y", shape=(), dtype="float32", kind="value"),
+        weights=tuple(Weight(name=name, shape=shape, dtype="float32", kind="shared") for name, shape in shapes.items()),
+        train=program,
+        evaluate=program,
+        lr=0.1,
+        component_types=("Trainer.DLTrainer",),
+    )
+    files = {WEIGHTS: tensors.encode(filled(0, shapes)), FROZEN: tensors.encode({}), TRAIN_CONFIG: b"{}"}
+    write_bundle(path, manifest, files, Ed25519PrivateKey.generate())
+    return Bundle(path)
+
+
+def filled(value, shapes=SHAPES):
+    return {name: np.full(shape, value, np.float32) for name, shape in shapes.items()}
+
+
+@asynccontextmanager
+async def serving(folder, *, shapes=SHAPES, terms=None, score=None, keep_versions=10, overwrite=False, **federation):
+    """The run is in `folder / "run"`."""
+    if not (path := folder / "given.edge").exists():
+        bare_bundle(path, shapes)
+    federation = Federation(**{"devices_per_round": 3} | federation)
+    identity = JobIdentity(name="bare", is_named=True, seed=0, federation=federation, data=None, plugins={})
+    settings = JobSettings(identity, PipelineFacts([], terms, []), keep_versions, score)
+    async with LiveJob.open(folder / "run", Bundle(path), settings, overwrite=overwrite) as job:
+        yield job
+
+
+def enrolment(credential=None, **changes):
+    fields = {"engines": ("onnx",), "component_types": ("Trainer.DLTrainer",)} | changes
+    return Enrolment(credential=credential or secrets.token_urlsafe(32), **fields)
+
+
+async def enrol(job, count):
+    return [(await job.enrol(job.token, enrolment())).device for _ in range(count)]
+
+
+async def ticket_for(job, device):
+    return (await job.check_in(device)).task.ticket
+
+
+async def at_work(job, count):
+    """New devices, each with its ticket."""
+    return [(device, await ticket_for(job, device)) for device in await enrol(job, count)]
+
+
+def body(ticket, value, shapes=SHAPES, **report):
+    """`value` fills every tensor, unless it is the tensors."""
+    update = value if isinstance(value, dict) else filled(value, shapes)
+    return pack(Report(**{"ticket": ticket, "outcome": "done"} | report), update)
+
+
+async def send(job, worker, value, shapes=SHAPES, **report):
+    device, ticket = worker
+    job.admit(device, ticket)
+    return await job.submit(device, ticket, body(ticket, value, shapes, **report))
+
+
+async def play(job, devices, value, **report):
+    return [await send(job, (device, await ticket_for(job, device)), value, **report) for device in devices]
+
+
+def value_of(job, version):
+    """The one number that fills that version's tensors."""
+    weights = tensors.decode(job.weights_of(version).read_bytes())
+    [value] = np.unique(np.concatenate([tensor.ravel() for tensor in weights.values()]))
+    return value
