@@ -7,14 +7,14 @@ XNNPACK lacks goes to the runtime's own kernels, which are many times slower for
 
 from exporters.backends.executorch import convolution, products, program, stored, substitutes
 from exporters.ir import Graph
-from exporters.lowering import algebra
+from exporters.lowering import algebra, precision
 from exporters.lowering.transposes import settle_transposes
 
 SUFFIX = ".pte"
 
 
 def emit(graph: Graph, max_batch: int) -> bytes:
-    graph = algebra.merge_products(algebra.pool_before_relu(graph))
+    graph = algebra.merge_products(algebra.pool_before_relu(precision.exact_probabilities(graph)))
     graph = stored.pack_filters(graph).rewrite(convolution.RULES)
     graph = products.arrange(algebra.scale_before_product(graph, max_batch), max_batch)
     graph = products.fuse(settle_transposes(stored.pack_matrices(graph), max_batch))

@@ -33,7 +33,6 @@ RULES.update(
     rsqrt=lambda x: 1.0 / op("sqrt", x),
     expm1=lambda x: op("exp", x) - 1,
     exp2=lambda x: op("exp", x * math.log(2)),
-    log1p=lambda x: op("log", x + 1),
     log2=lambda x: op("log", x) / math.log(2),
     log10=lambda x: op("log", x) / math.log(10),
     tan=lambda x: op("sin", x) / op("cos", x),
@@ -73,6 +72,12 @@ RULES.update({f"bitwise_{name}": partial(_bitwise, name) for name in ("and", "no
 def _clamp(x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
     x = x if min is None else op("maximum", x, min)
     return x if max is None else op("minimum", x, max)
+
+
+@rule("log1p")
+def _log1p(x: Value) -> Value:
+    """By its series where `1 + x` would round `x` away, and so make the logarithm of a small softplus infinite."""
+    return ir.where(op("abs", x) < 0.01, x + x * x * (x / 3 - 0.5), op("log", x + 1))
 
 
 @rule("div")

@@ -62,7 +62,8 @@ def _add_product(bias: Value, a: Value, b: Value, beta: float = 1, alpha: float 
 @rule("_safe_softmax")
 def _softmax_of_masked(x: Value, dim: int, dtype: Any = None) -> Value:
     """Attention gives zeros, not NaN, for a query whose keys are all masked."""
-    return ir.scan("softmax", op("maximum", x, -3e38), dim) * (ir.reduce("max", x, [dim]) > -math.inf)
+    has_key = ir.reduce("max", x, [dim]) > -math.inf
+    return ir.scan("softmax", op("maximum", x, ir.where(has_key, -math.inf, 0)), dim) * has_key
 
 
 @rule("var_mean")
