@@ -28,6 +28,13 @@ def _dropout(draw: Draw, x: Tensor, p: float, train: bool | None) -> tuple[Tenso
     return x * kept * (1 / (1 - p) if p < 1 else 0.0), kept
 
 
+def _leaky(
+    draw: Draw, x: Tensor, slopes: Tensor, low: float = 1 / 8, high: float = 1 / 3, train: bool = False, **_: Any
+) -> Tensor:
+    """RReLU, whose backward pass reads `slopes`."""
+    return x * slopes.copy_(torch.where(x > 0, 1, draw(x.shape) * (high - low) + low if train else (low + high) / 2))
+
+
 def _gaussian(draw: Draw, mean: Any = 0.0, std: Any = 1.0, size: Sequence[int] | None = None, **_: Any) -> Tensor:
     shapes = (each.shape for each in (mean, std) if isinstance(each, Tensor))
     return _normal(draw, torch.broadcast_shapes(*shapes) if size is None else size) * std + mean
@@ -65,6 +72,7 @@ RANDOM: dict[str, Callable[..., Any]] = {
     "randn": lambda draw, size, **_: _normal(draw, size),
     "randn_like": lambda draw, x, **_: _normal(draw, x.shape),
     "randperm": lambda draw, size, **_: draw((size,)).argsort(stable=True),
+    "rrelu_with_noise": _leaky,
     "uniform_": lambda draw, x, low=0.0, high=1.0, **_: x.copy_(draw(x.shape) * (high - low) + low),
 }
 

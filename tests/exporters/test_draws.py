@@ -22,6 +22,7 @@ SAMPLERS = {
     "randint": lambda: torch.randint(-2, 3, (N,)),
     "randn": lambda: torch.randn(N),
     "randperm": lambda: torch.randperm(N).diff(),
+    "rrelu": lambda: torch.nn.RReLU(0.1, 0.6)(torch.linspace(-2, 1, N)),
     "uniform": lambda: torch.empty(N).uniform_(-1, 3),
 }
 
