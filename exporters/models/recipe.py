@@ -5,11 +5,13 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils import checkpoint
 
 from device_runtime.bundle.manifest import Feature, Label
 from device_runtime.errors import suggest
@@ -126,6 +128,7 @@ def plain_kernels() -> Iterator[None]:
     try:
         with (
             warnings.catch_warnings(action="ignore"),
+            _without_checkpoints(),
             torch.enable_grad(),
             sdpa_kernel(SDPBackend.MATH),
             torch.backends.mkldnn.flags(enabled=False),
@@ -134,3 +137,19 @@ def plain_kernels() -> Iterator[None]:
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_attention)
+
+
+@contextmanager
+def _without_checkpoints() -> Iterator[None]:
+    """`checkpoint` would run its layers again in the backward pass, on the module's own weights and on other draws."""
+    internals = vars(checkpoint)
+    plain = {
+        "CheckpointFunction": SimpleNamespace(apply=lambda function, _, *args: function(*args)),
+        "_checkpoint_without_reentrant_generator": lambda *_, **__: iter([None]),
+    }
+    originals = {name: internals[name] for name in plain}
+    internals.update(plain)
+    try:
+        yield
+    finally:
+        internals.update(originals)

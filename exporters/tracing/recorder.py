@@ -25,6 +25,10 @@ MAX_OPERATORS = 300_000
 
 _MAX_FOLDED = 1 << 16  # Elements. A larger result is computed on the device, where a rule allows, and not stored.
 _PLACEMENT = frozenset({"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"})
+_STRAY_PARAMETER = (
+    "it reaches a parameter through a plain list or a closure, where it would never be trained",
+    "use an nn.ModuleList, an nn.ParameterList or a method; or call requires_grad_(False) on it",
+)
 
 
 def dtype_of(tensor: Tensor) -> DType:
@@ -133,6 +137,8 @@ class Recorder(TorchDispatchMode):
 
     def _storage(self, tensor: Tensor) -> Storage:
         if id(tensor) not in self._storages:  # One that the model holds outside its `state_dict`.
+            if isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad and torch.is_grad_enabled():
+                raise Unsupported(*_STRAY_PARAMETER)
             with unset_fake_temporarily(), torch._C._DisableTorchDispatch():
                 data = tensor.detach().to(getattr(torch, dtype_of(tensor))).numpy()
             self._storages[id(tensor)] = tensor, _Fixed(ir.constant(data))

@@ -74,8 +74,12 @@ def _tracing(network: Network, loss: nn.Module | None, *, training: bool) -> Ite
     if loss is not None:
         loss.train(training)
     tracer = _Tracer(network, Recorder(Locator(network.module, loss)))
+    attributes = [(vars(layer), dict(vars(layer))) for layer in network.module.modules()]
     with plain_kernels(), tracer.recorder.recording(), standing_in(network.module), padded(network.module):
         yield tracer
+    for now, before in attributes:  # A tensor that a layer cached meanwhile has no data.
+        now.clear()
+        now.update(before)
 
 
 class _Tracer:

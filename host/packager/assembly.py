@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor, jit, nn
 
 from device_runtime.bundle.manifest import Feature, Label
 from device_runtime.components import DLTrainer
@@ -34,6 +34,7 @@ class Assembly(NamedTuple):
 def assemble(blueprint: Blueprint, trainer: DLTrainer) -> Assembly:
     loss, make_optimizer = build_loss(trainer.loss, blueprint.components), build_optimizer(trainer.optimizer)
     features, seen = _after_transforms(blueprint, trainer)
+    _check_copyable(blueprint.model)
     network = Network(_own_copy(blueprint.model), features, blueprint.output)
     label = label_for(loss, probe.output_shape(network), seen, features, len(blueprint.classes or ()))
     if blueprint.weights:  # Only now have lazy layers their shapes.
@@ -49,6 +50,28 @@ def assemble(blueprint: Blueprint, trainer: DLTrainer) -> Assembly:
             "PyTorch cannot train this model on one row (has it a BatchNorm?); set batch_size to 2 or more"
         )
     return Assembly(recipe, _before_transforms(label, blueprint, features), min_batch)
+
+
+def _check_copyable(model: nn.Module) -> None:
+    """Refuse what a copy would lose. The self-test runs the copy too, so it would see nothing amiss."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, jit.ScriptModule):
+            place = f"layer {name!r}" if name else "the model"
+            raise CompileError(f"{place} is TorchScript; give the nn.Module itself, without torch.jit")
+    owners: dict[int, str] = {}
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad or nn.parameter.is_lazy(parameter):
+            continue
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            raise CompileError(
+                f"{name!r} has a gradient hook, which a program would not run; "
+                "register it in `forward`, on a tensor computed from the parameter"
+            )
+        if (address := parameter.data_ptr()) and owners.setdefault(address, name) != name:
+            raise CompileError(
+                f"{owners[address]!r} and {name!r} are two parameters in the same memory; to tie them, use one "
+                "Parameter in both places, and to part them, clone one"
+            )
 
 
 def _own_copy(model: nn.Module) -> nn.Module:
