@@ -69,23 +69,21 @@ class Device:
     def run(self) -> Summary:
         """Take steps until the job is over, this device is retired, or `abort` is called."""
         with self:
-            folder, participant = self._opened()
-            downloaded = self._workshop.bytes_down
+            participant, downloaded = self._participant(), self._workshop.bytes_down
             while not (step := self.step()).is_last:
                 self._brake.sleep(step.retry_after)
-            terms, ledger = self._workshop.privacy, folder.memory.device.ledger
             return Summary(
                 stopped=step.status,
                 device=participant.name,
                 bytes_down=self._workshop.bytes_down - downloaded,
-                privacy={"epsilon": ledger.epsilon(terms.delta), "delta": terms.delta} if terms else None,
+                privacy=participant.privacy,
                 **{key: participant.counts[key] for key in ("updates", "failed", "late", "bytes_up")},
             )
 
     def step(self) -> Step:
         """Do all that can be done without waiting, up to one task. The state folder stays locked until `close`."""
         self._brake.release()
-        step = self._opened()[1].step(self._host)
+        step = self._participant().step(self._host)
         if step.status == "aborted":
             self._brake.is_aborted = False
         return step
@@ -107,11 +105,11 @@ class Device:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _opened(self) -> tuple[StateFolder, Participant]:
+    def _participant(self) -> Participant:
         if self._open is None:
             folder = StateFolder(self._state)
             self._open = folder, Participant(self._link, folder, self._workshop, self._fit, self._brake)
-        return self._open
+        return self._open[1]
 
 
 def _fitter(data: AnyPath | Mapping[str, Any] | DataSource) -> Callable[[Manifest], DataSource]:

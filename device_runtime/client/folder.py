@@ -11,10 +11,10 @@ import filelock
 from device_runtime.client.memory import Memory, Outgoing, Store
 from device_runtime.errors import EdgeError
 from device_runtime.files import write_atomically
-from device_runtime.text import read_text
+from device_runtime.text import open_file
 
 FORMAT_VERSION = 1
-MAX_STATE_MEBIBYTES = 16
+MAX_STATE_BYTES = 16 << 20
 
 STATE = "state.json"
 LOCK = "device.lock"
@@ -72,10 +72,11 @@ class StateFolder(Store):
                 raise self._damaged("is missing")
             return Memory.new()
         try:
-            document = json.loads(read_text(path, MAX_STATE_MEBIBYTES, EdgeError))
+            with open_file(path, EdgeError) as file:
+                document = json.loads(file.read(MAX_STATE_BYTES))
             if (version := document["format_version"]) > FORMAT_VERSION:
                 raise EdgeError(f"{path} has format {version}, and this release reads {FORMAT_VERSION}; upgrade it")
-            if document["sha256"] != _checksum(document["memory"]):
+            if version != FORMAT_VERSION or document["sha256"] != _checksum(document["memory"]):
                 raise self._damaged("does not match its checksum")
             return Memory.model_validate(document["memory"])
         except (KeyError, RecursionError, TypeError, ValueError) as error:

@@ -29,6 +29,7 @@ from device_runtime.protocol import upload
 from device_runtime.protocol.exchange import Blob, Welcome
 from device_runtime.protocol.link import JoinLink
 from device_runtime.protocol.messages import Report, Task
+from device_runtime.randomness import Randomness
 
 LOCAL_BACKOFF_CAP, BACKOFF_CAP = 1.0, 60.0
 PAUSE_SECONDS = 1.0
@@ -53,10 +54,16 @@ class Step(NamedTuple):
 
 class Participant:
     def __init__(
-        self, link: JoinLink, store: Store, workshop: Workshop, fit: Callable[[Manifest], DataSource], brake: Brake
+        self,
+        link: JoinLink,
+        store: Store,
+        workshop: Workshop,
+        fit: Callable[[Manifest], DataSource],
+        brake: Brake,
+        randomness: Callable[[Task], Randomness] = lambda _: Randomness(),
     ) -> None:
         self._store, self._workshop, self._fit, self._brake = store, workshop, fit, brake
-        self._base = link.base
+        self._base, self._randomness = link.base, randomness
         self._job = f"{link.job}.{link.signer}"  # Neither a new address nor a new token makes it another job.
         self._backoff = Backoff(LOCAL_BACKOFF_CAP if is_loopback(link) else BACKOFF_CAP)
         self._away_since: float | None = None
@@ -70,6 +77,13 @@ class Participant:
         """What the host's operator knows it by."""
         membership = self._store.memory.jobs.get(self._job)
         return membership.welcome.device if membership and membership.welcome else None
+
+    @property
+    def privacy(self) -> dict[str, float] | None:
+        """The `epsilon` that it has ever spent, at this job's `delta`."""
+        if not (terms := self._workshop.privacy):
+            return None
+        return {"epsilon": self._store.memory.device.ledger.epsilon(terms.delta), "delta": terms.delta}
 
     def step(self, host: Host) -> Step:
         """Do all that can be done without waiting, up to one task. What no retry can mend raises EdgeError."""
@@ -140,8 +154,9 @@ class Participant:
     def _train(self, host: Host, task: Task, blob: Blob) -> Outgoing:
         assert self._data is not None
         weights = self._workshop.weights(blob, partial(host.download, self._membership.credential))
-        memory = self._store.memory
-        report, update, state = self._workshop.train(task, weights, self._data, memory.device, self._brake)
+        randomness, before = self._randomness(task), self._store.memory.device
+        with self._workshop.pipeline() as pipeline:
+            report, update, state = pipeline.run(task, weights, self._data, before, randomness, self._brake)
         if report.outcome == "aborted":
             stop_if_aborted(self._brake)  # Unreported, so that the task is still this device's if it is soon back.
         if report.error:

@@ -2,8 +2,8 @@
 
 import platform
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,13 +17,10 @@ from device_runtime.components import registry
 from device_runtime.engines.model import CompiledModel
 from device_runtime.errors import BundleError, ConfigError
 from device_runtime.files import write_atomically
-from device_runtime.pipeline.interfaces import DataSource, Filter, Signal
-from device_runtime.pipeline.runner import Pipeline, Result
-from device_runtime.pipeline.state import DeviceState
+from device_runtime.pipeline.interfaces import Filter
+from device_runtime.pipeline.runner import Pipeline
 from device_runtime.privacy import Terms
 from device_runtime.protocol.exchange import Blob, Enrolment
-from device_runtime.protocol.messages import Task
-from device_runtime.randomness import Randomness
 from device_runtime.tensors import Tensors
 
 _ROOM_FOR_METADATA = 1 << 20
@@ -93,10 +90,12 @@ class Workshop:
                     raise BundleError(f"the host's weights are unreadable ({error}); tell its operator") from error
             return self._versions[blob.sha256]
 
-    def train(self, task: Task, weights: Tensors, data: DataSource, state: DeviceState, abort: Signal) -> Result:
+    @contextmanager
+    def pipeline(self) -> Iterator[Pipeline]:
+        """Lent to one task at a time."""
         assert self._loaded
         with self._training:
-            return self._loaded.pipeline.run(task, weights, data, state, Randomness(), abort)
+            yield self._loaded.pipeline
 
     def _load(self, blob: Blob, bundle: Bundle) -> _Loaded:
         own = self._equipment

@@ -1,13 +1,36 @@
-from device_runtime.console.session import working
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from device_runtime.console.session import tell, working
+from device_runtime.errors import EdgeError
 from edge_sdk import api
-from edge_sdk.cli.options import AsJson, JobFile, Overrides, Overwrite, RunFolder
+from edge_sdk.cli.joining import emulate_joined
+from edge_sdk.cli.options import AsJson, JobFile, Overrides, Overwrite
 from edge_sdk.cli.summary import conclude_run
 
 
 def emulate(
-    job: JobFile, out: RunFolder, overwrite: Overwrite = False, overrides: Overrides = None, as_json: AsJson = False
+    job: JobFile,
+    out: Annotated[
+        Path | None,
+        typer.Option("--out", "-o", metavar="RUN", help="The run's folder. A run of the same job there resumes."),
+    ] = None,
+    join: Annotated[
+        str | None, typer.Option(metavar="LINK", help="In place of --out: play the devices against a running service.")
+    ] = None,
+    overwrite: Overwrite = False,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
 ) -> None:
     """Train a job on emulated devices, on this machine."""
+    if join is not None:
+        if out or overwrite:
+            tell("warning: with --join the service keeps the run, so --out and --overwrite do nothing")
+        return emulate_joined(job, join, overrides, as_json=as_json)
     with working():
+        if out is None:
+            raise EdgeError("name the run's folder with --out RUN, or a running service with --join LINK")
         result = api.emulate(api.load(job, {}, overrides), out, overwrite=overwrite)
-    conclude_run(result, overwrite=overwrite, as_json=as_json)
+    return conclude_run(result, overwrite=overwrite, as_json=as_json)

@@ -1,0 +1,172 @@
+"""What a worker process does: its devices take turns, as each falls due, on a few threads with a connection each."""
+
+import heapq
+import threading
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from device_runtime.bundle.manifest import Manifest
+from device_runtime.client.cache import Cache
+from device_runtime.client.host import Host, Refused
+from device_runtime.client.memory import Store
+from device_runtime.client.participant import Participant, Step
+from device_runtime.client.waiting import Brake
+from device_runtime.client.workshop import Equipment, Workshop
+from device_runtime.errors import DataError
+from device_runtime.pipeline.interfaces import DataSource
+from device_runtime.protocol.link import JoinLink
+from device_runtime.protocol.messages import Task
+from device_runtime.randomness import Randomness, SeededRandomness
+from edge_sdk.data.fleet import Population
+from edge_sdk.data.loading import JobData
+from edge_sdk.job.plugins import load_plugins
+from edge_sdk.job.settings import Plugin
+
+CONNECTIONS = 8
+POLL_SECONDS = 0.2
+_VERSIONS_KEPT = 4  # One thread may be told of a version just after another has fetched a later one.
+
+
+@dataclass(frozen=True)
+class CrewSetup:
+    link: JoinLink
+    data: JobData
+    places: range
+    """Its devices' indices in the population."""
+    engine: str
+    plugins: Sequence[Plugin]
+    seed: int
+    cache: Path
+
+
+@dataclass
+class News:
+    """All that has happened in a crew so far."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    """A Participant's counts and `bytes_down`; and of devices, those `enrolled`, `retired` and `revoked`."""
+    versions: int = 0
+    """One more than the latest version that a device trained on."""
+    first_task: float | None = None
+    last_update: float | None = None
+    privacy: dict[str, float] | None = None
+    is_away: bool = False
+    is_over: bool = False
+    is_done: bool = False
+
+
+class Crew:
+    def __init__(self, setup: CrewSetup) -> None:
+        self._setup, self._brake, self._news = setup, Brake(), News()
+        equipment = Equipment(setup.engine, load_plugins(setup.plugins))
+        self._workshop = Workshop(Cache(setup.cache), setup.link.signer, equipment, versions_kept=_VERSIONS_KEPT)
+        self._devices = {place: self._new_device(place) for place in setup.places}
+        self._due = [(0.0, place) for place in setup.places]
+        self._fitted: tuple[Manifest, Population] | None = None
+        self._changed = threading.Condition()
+        self._error: Exception | None = None
+        self._ended = threading.Event()
+        for _ in range(min(CONNECTIONS, len(setup.places))):
+            threading.Thread(target=self._work, daemon=True).start()
+
+    def __call__(self, _: None, is_over: bool) -> News:
+        """The parent asks for the news, and passes on whether another crew has heard that the job is over."""
+        if is_over:
+            self._wind_up()
+        self._ended.wait(POLL_SECONDS)
+        with self._changed:
+            if self._error:
+                raise self._error
+            counts = self._news.counts + Counter(bytes_down=self._workshop.bytes_down)
+            return replace(self._news, counts=counts, is_done=not self._devices)
+
+    def _new_device(self, place: int) -> Participant:
+        fit, randomness = partial(self._source, place), partial(self._randomness, place)
+        return Participant(self._setup.link, Store(), self._workshop, fit, self._brake, randomness)
+
+    def _source(self, place: int, manifest: Manifest) -> DataSource:
+        with self._changed:
+            if self._fitted is None or self._fitted[0] is not manifest:
+                self._fitted = manifest, _fit(self._setup.data, manifest)
+            return self._fitted[1].source(place)
+
+    def _randomness(self, place: int, task: Task) -> Randomness:
+        """The emulator's own draws, so that the same cohorts learn the same model here as there."""
+        with self._changed:
+            self._news.versions = max(self._news.versions, task.version + 1)
+            self._news.first_task = self._news.first_task or time.time()
+        return SeededRandomness(self._setup.seed, task.version, self._setup.data.split.ids[place])
+
+    def _work(self) -> None:
+        host = Host(self._setup.link, self._brake)
+        try:
+            while (place := self._next()) is not None:
+                self._play(place, host)
+        except Exception as error:
+            self._error = self._error or error
+            self._brake.abort()
+        finally:
+            host.close()
+            self._ended.set()
+
+    def _next(self) -> int | None:
+        with self._changed:
+            while self._devices and not self._error:
+                wait = self._due[0][0] - time.monotonic() if self._due else None
+                if wait is not None and (wait <= 0 or self._news.is_over):
+                    return heapq.heappop(self._due)[1]
+                self._changed.wait(wait)
+            self._changed.notify_all()
+            return None
+
+    def _play(self, place: int, host: Host) -> None:
+        device = self._devices[place]
+        was_enrolled, is_last_call = device.name is not None, self._news.is_over
+        try:
+            step = device.step(host) if was_enrolled or not is_last_call else Step("finished")
+        except Refused as refusal:
+            if refusal.code != "revoked":
+                raise
+            device.counts["revoked"] += 1
+            step = Step("aborted")
+        device.counts.update(enrolled=device.name is not None and not was_enrolled, retired=step.status == "retired")
+        with self._changed:
+            self._record(device, step)
+            if step.is_last or (is_last_call and step.status == "away"):
+                del self._devices[place]
+            else:
+                heapq.heappush(self._due, (time.monotonic() + step.retry_after, place))
+            self._changed.notify()
+        if step.status == "finished":
+            self._wind_up()
+        elif step.status == "away" and not is_last_call:
+            self._brake.sleep(min(step.retry_after, 1.0))  # The next device would fare no better.
+
+    def _record(self, device: Participant, step: Step) -> None:
+        news = self._news
+        if device.counts["updates"]:
+            news.last_update = time.time()
+            if spent := device.privacy:
+                news.privacy = max(spent, news.privacy or spent, key=lambda each: each["epsilon"])
+        news.is_away = step.status == "away"
+        news.counts.update(device.counts)
+        device.counts.clear()
+
+    def _wind_up(self) -> None:
+        """The host leaves soon after the end, so every device asks once more now, whenever it was told to."""
+        with self._changed:
+            self._news.is_over = True
+            self._changed.notify_all()
+
+
+def _fit(data: JobData, manifest: Manifest) -> Population:
+    for name, wanted in manifest.features.items():
+        own = data.features.get(name)
+        if own is None or (own.columns and wanted.columns and own.columns != wanted.columns):
+            source = f"the columns {', '.join(wanted.columns):.300}" if wanted.columns else f"an array {name!r}"
+            raise DataError(f"the served job takes {source}, unlike this job's data.features; join with the same job")
+    return data.fit(manifest).population

@@ -1,0 +1,104 @@
+"""Dealing a job's devices out to worker processes, and watching them until the job is over."""
+
+import logging
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from device_runtime.console.interrupts import stop_requests
+from device_runtime.pipeline.interfaces import Signal
+from device_runtime.protocol.link import JoinLink
+from edge_sdk.data.loading import load_data
+from edge_sdk.emulator.pool import WorkerPool, usable_cores
+from edge_sdk.fleet.crew import Crew, CrewSetup, News
+from edge_sdk.job import Job
+
+PROGRESS_SECONDS = 2.0
+
+Pool = WorkerPool[None, bool, News]
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class FleetSummary:
+    """What these devices did, under the keys of a run. The host alone knows the whole of it, and the metrics."""
+
+    rounds: int
+    updates: int
+    updates_per_second: float
+    bytes_up: int
+    bytes_down: int
+    metrics: None
+    privacy: dict[str, float] | None
+    stopped: Literal["finished", "privacy_budget", "interrupted"]
+    devices: int
+    """That enrolled."""
+    failed: int
+    late: int
+    revoked: int
+
+
+def join(job: Job, link: JoinLink) -> FleetSummary:
+    data = replace(load_data(job), test_examples=None)
+    size = len(data.split.ids)
+    workers = min(job.emulator.workers or usable_cores(), size)
+    _log.info("Joining %s with %s devices", link.base, f"{size:,}")
+    with tempfile.TemporaryDirectory(prefix="edge-sdk-fleet-") as scratch, stop_requests(lambda: None) as stop:
+        setup = partial(CrewSetup, link, data, engine=job.emulator.engine, plugins=job.plugins, seed=job.seed)
+        setups = [setup(range(index, size, workers), cache=Path(scratch, str(index))) for index in range(workers)]
+        with _started(setups) as pools:
+            return _summarise(_watch(pools, link, stop))
+
+
+@contextmanager
+def _started(setups: Sequence[CrewSetup]) -> Iterator[list[Pool]]:
+    """A pool of one for each crew, since a crew's devices live in its process."""
+    with ThreadPoolExecutor(len(setups)) as starters, ExitStack() as stack:
+        pools: list[Pool] = [stack.enter_context(WorkerPool(1, partial(Crew, setup))) for setup in setups]
+        list(starters.map(WorkerPool.start, pools))
+        yield pools
+
+
+def _watch(pools: Sequence[Pool], link: JoinLink, stop: Signal) -> list[News]:
+    news, shown, shown_at = [News() for _ in pools], "", time.monotonic()
+    while not stop.triggered and (busy := [index for index, each in enumerate(news) if not each.is_done]):
+        is_over = any(each.is_over for each in news)
+        for index, replies in [(index, pools[index].map(None, [is_over])) for index in busy]:
+            news[index] = next(replies)
+        if time.monotonic() - shown_at >= PROGRESS_SECONDS and (line := _progress(news, link)) != shown:
+            _log.info("%s", line)
+            shown, shown_at = line, time.monotonic()
+    return news
+
+
+def _progress(news: Sequence[News], link: JoinLink) -> str:
+    if any(each.is_away for each in news):
+        return f"Waiting for {link.base}"
+    so_far = _summarise(news)
+    return f"Round {so_far.rounds:,}: {so_far.devices:,} devices have sent {so_far.updates:,} updates"
+
+
+def _summarise(news: Sequence[News]) -> FleetSummary:
+    counts = sum((each.counts for each in news), Counter[str]())
+    began = min((each.first_task for each in news if each.first_task), default=0.0)
+    seconds = max(each.last_update or 0.0 for each in news) - began
+    ending: Literal["finished", "privacy_budget"] = "finished"
+    if counts["retired"] and not any(each.is_over for each in news):
+        ending = "privacy_budget"
+    return FleetSummary(
+        rounds=max(each.versions for each in news),
+        updates_per_second=counts["updates"] / seconds if seconds > 0 else 0.0,
+        metrics=None,
+        privacy=max((each.privacy for each in news if each.privacy), key=lambda spent: spent["epsilon"], default=None),
+        stopped=ending if all(each.is_done for each in news) else "interrupted",
+        devices=counts["enrolled"],
+        **{key: counts[key] for key in ("updates", "bytes_up", "bytes_down", "failed", "late", "revoked")},
+    )
