@@ -17,6 +17,8 @@ aten = torch.ops.aten
 
 Ints = Sequence[int]
 
+_NODE_BYTES = 1024  # Well over what the two more nodes take in a program.
+
 
 def _resample(
     x: Value, counts: Ints, line: Callable[[int, torch.Tensor], torch.Tensor], sizes: Ints | None = None
@@ -45,8 +47,17 @@ def _times(x: Value, axis: int, matrix: Any) -> Value:
         groups = ir.reshape(x, ir.resized(x.shape, axis, count, size // count))
         return ir.reshape(ir.total(groups, [axis + 1]), shape) * factor
     lines = ir.move_axis(x, axis, -1)
-    product = ir.matmul(ir.reshape(lines, [-1, size]), ir.constant(matrix))
+    product = ir.matmul(ir.reshape(lines, [-1, size]), _sparse(matrix))
     return ir.move_axis(ir.reshape(product, (*lines.shape[:-1], count)), -1, axis)
+
+
+def _sparse(matrix: Any) -> Value:
+    """A large one is filled in on the device from its few entries, or it would take as much room as an image."""
+    rows = np.argsort(matrix == 0, axis=0, kind="stable")[: np.count_nonzero(matrix, axis=0).max()]
+    entries = np.take_along_axis(matrix, rows, 0)
+    if matrix.nbytes <= rows.nbytes + entries.nbytes + _NODE_BYTES:
+        return ir.constant(matrix)
+    return ir.scatter(ir.full(matrix.shape, 0), ir.constant(rows), ir.constant(entries), 0, add=False)
 
 
 def _adaptive_avg_pool(x: Value, counts: Ints, sizes: Ints | None = None) -> Value:
