@@ -57,12 +57,12 @@ def run_service(
         raise EdgeError(f"--keep-versions should be 1 or more, not {keep_versions}")
     server = Server(out, [job.name for job in jobs], network, overwrite=overwrite)
     with logging_to(sys.stderr) if logged else nullcontext(), server:
-        offers = [_offer(job, bundles[index] if bundles else None, keep_versions) for index, job in enumerate(jobs)]
+        offers = [offer_of(job, bundles[index] if bundles else None, keep_versions) for index, job in enumerate(jobs)]
         with stop_requests(server.stop):
             return list(zip(server.folders, server.run(offers), strict=True))
 
 
-def _offer(job: Job, given: Path | None, keep_versions: int) -> Offer:
+def offer_of(job: Job, given: Path | None, keep_versions: int) -> Offer:
     if given:
         bundle, data = _open_bundle(job, given), _data_if_needed(job)
         test = _test_beside_bundle(job, data, bundle.manifest)
