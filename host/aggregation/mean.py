@@ -6,6 +6,8 @@ import numpy as np
 
 from device_runtime.tensors import Tensors
 
+_SLICE = 1 << 17  # Values widened at a time. A whole large tensor would leave the cache, and double the memory.
+
 
 @dataclass
 class PartialSum:
@@ -36,8 +38,15 @@ class Mean:
         weight = examples if self.by_examples and examples is not None else 1
         if not weight:
             return partial
-        scaled = {name: np.multiply(diff, weight * scale, dtype=np.float64) for name, diff in update.items()}
-        return self.merge(partial, PartialSum(scaled, weight))
+        if not partial.weight:
+            partial = PartialSum({name: np.zeros(diff.shape) for name, diff in update.items()})
+        for name, diff in update.items():
+            total, values = partial.totals[name].reshape(-1), diff.reshape(-1)
+            for start in range(0, values.size, _SLICE):
+                part = slice(start, start + _SLICE)
+                total[part] += np.multiply(values[part], weight * scale, dtype=np.float64)
+        partial.weight += weight
+        return partial
 
     def merge(self, left: PartialSum, right: PartialSum) -> PartialSum:
         if not left.weight:

@@ -4,7 +4,7 @@ import sqlite3
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from device_runtime import tensors
@@ -23,8 +23,9 @@ _TABLES = (
     "CREATE TABLE retired (id TEXT PRIMARY KEY) WITHOUT ROWID",
 )
 _EMULATED_TABLES = (
-    "CREATE TABLE checkpoint (version INTEGER NOT NULL, epsilon REAL, exhausted BOOLEAN, crc INTEGER NOT NULL)",
-    "CREATE TABLE weights (part INTEGER PRIMARY KEY, content BLOB NOT NULL)",
+    "CREATE TABLE checkpoint (version INTEGER NOT NULL, epsilon REAL, exhausted BOOLEAN, timeline TEXT)",
+    "CREATE TABLE checksums (version INTEGER PRIMARY KEY, crc INTEGER NOT NULL)",
+    "CREATE TABLE weights (version INTEGER, part INTEGER, content BLOB NOT NULL, PRIMARY KEY (version, part))",
     "CREATE TABLE devices (id TEXT PRIMARY KEY, state TEXT NOT NULL) WITHOUT ROWID",
 )
 _SIGNS_OF_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")
@@ -38,6 +39,14 @@ class Checkpoint:
     """The most that any device has spent, if the job is private."""
     exhausted: bool = False
     """Too few devices have any privacy budget left to make another version."""
+    older: Mapping[int, Tensors] = field(default_factory=dict)
+    """The earlier versions that devices are still training on. Each was saved when it was the newest."""
+    timeline: str | None = None
+    """The tasks under way, as the emulator wrote them down."""
+
+    @property
+    def versions(self) -> dict[int, Tensors]:
+        return {**self.older, self.version: self.weights}
 
 
 class Database:
@@ -109,13 +118,10 @@ class Database:
 
     def checkpoint(self) -> Checkpoint:
         with self._explaining_faults():
-            [(version, epsilon, exhausted, crc)] = self._connection.execute("SELECT * FROM checkpoint")
-            content = b"".join(
-                part for (part,) in self._connection.execute("SELECT content FROM weights ORDER BY part")
-            )
-            if zlib.crc32(content) != crc:
-                raise ValueError("its weights do not match their checksum")
-            return Checkpoint(version, tensors.decode(content), epsilon, bool(exhausted))
+            [(version, epsilon, exhausted, timeline)] = self._connection.execute("SELECT * FROM checkpoint")
+            *older, (_, crc) = self._connection.execute("SELECT * FROM checksums ORDER BY version").fetchall()
+            in_use = {earlier: self._weights(earlier, its_crc) for earlier, its_crc in older}
+            return Checkpoint(version, self._weights(version, crc), epsilon, bool(exhausted), in_use, timeline)
 
     def history(self) -> list[RoundRecord]:
         with self._explaining_faults():
@@ -132,13 +138,25 @@ class Database:
         with self._explaining_faults():
             return {device for (device,) in self._connection.execute("SELECT id FROM retired")}
 
+    def _weights(self, version: int, crc: int) -> Tensors:
+        parts = self._connection.execute("SELECT content FROM weights WHERE version = ? ORDER BY part", (version,))
+        content = b"".join(part for (part,) in parts)
+        if zlib.crc32(content) != crc:
+            raise ValueError("its weights do not match their checksum")
+        return tensors.decode(content)
+
     def _replace_checkpoint(self, checkpoint: Checkpoint) -> None:
+        sql, version = self._connection, checkpoint.version
+        unused = [row for row in sql.execute("SELECT version FROM checksums") if row[0] not in checkpoint.older]
+        sql.executemany("DELETE FROM weights WHERE version = ?", unused)
+        sql.executemany("DELETE FROM checksums WHERE version = ?", unused)
         content = memoryview(tensors.encode(checkpoint.weights))
         parts = (content[start : start + _PART_BYTES] for start in range(0, len(content), _PART_BYTES))
-        self._connection.executemany("REPLACE INTO weights VALUES (?, ?)", enumerate(parts))
-        self._connection.execute("DELETE FROM checkpoint")
-        row = (checkpoint.version, checkpoint.epsilon, checkpoint.exhausted, zlib.crc32(content))
-        self._connection.execute("INSERT INTO checkpoint VALUES (?, ?, ?, ?)", row)
+        sql.executemany("INSERT INTO weights VALUES (?, ?, ?)", ((version, *part) for part in enumerate(parts)))
+        sql.execute("INSERT INTO checksums VALUES (?, ?)", (version, zlib.crc32(content)))
+        sql.execute("DELETE FROM checkpoint")
+        row = (version, checkpoint.epsilon, checkpoint.exhausted, checkpoint.timeline)
+        sql.execute("INSERT INTO checkpoint VALUES (?, ?, ?, ?)", row)
 
     @contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:

@@ -65,7 +65,7 @@ def _interface(bundle: Bundle) -> dict[str, Any]:
 
 def _model_changes(old: Bundle, model: CompiledModel) -> Iterator[str]:
     new = model.bundle
-    if new.manifest == old.manifest:  # It has the hash of every file, so no engine need be loaded.
+    if new.manifest.replace(signer="") == old.manifest.replace(signer=""):  # It has the hash of every file.
         return
     if found := [*changes(_interface(old), _interface(new))]:
         yield from found

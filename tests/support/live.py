@@ -1,9 +1,12 @@
 """Served jobs without a compiler or a network: a bundle that has weights and no program, and devices played by hand."""
 
+import asyncio
 import secrets
-from contextlib import asynccontextmanager
+import threading
+from contextlib import asynccontextmanager, contextmanager
 
 import numpy as np
+import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from device_runtime import tensors
@@ -14,6 +17,7 @@ from device_runtime.protocol.messages import Report
 from device_runtime.protocol.upload import pack
 from host.coordinator import Federation
 from host.reporting.pipeline import PipelineFacts
+from host.service.errors import Refused
 from host.service.live import JobSettings, LiveJob
 from host.store.identity import JobIdentity
 
@@ -93,3 +97,51 @@ def value_of(job, version):
     weights = tensors.decode(job.weights_of(version).read_bytes())
     [value] = np.unique(np.concatenate([tensor.ravel() for tensor in weights.values()]))
     return value
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.005)
+
+
+@contextmanager
+def refused(code, match=None):
+    with pytest.raises(Refused, match=match) as caught:
+        yield
+    assert caught.value.code == code, caught.value.message
+
+
+class Obstacle:
+    """In the way of `owner.name`. The next calls can be held up, or made to fail before or after doing their work."""
+
+    def __init__(self, monkeypatch, owner, name):
+        self.calls, self.error, self.is_after = 0, None, False
+        self._open, self._reached, real = threading.Event(), threading.Event(), getattr(owner, name)
+        self._open.set()
+
+        def call(*args, **kwargs):
+            self.calls += 1
+            self._reached.set()
+            assert self._open.wait(60)
+            if self.error and not self.is_after:
+                raise self.error
+            result = real(*args, **kwargs)
+            if self.error:
+                raise self.error
+            return result
+
+        monkeypatch.setattr(owner, name, call)
+
+    async def hold(self, request):
+        """Start `request`, and give its task once it has come this far."""
+        self.block()
+        task = asyncio.ensure_future(request)
+        await until(self._reached.is_set)
+        return task
+
+    def block(self):
+        self._open.clear()
+        self._reached.clear()
+
+    def release(self):
+        self._open.set()

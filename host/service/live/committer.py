@@ -219,6 +219,7 @@ class Committer:
         if not self.is_available:
             self.is_available = True
             log("recovered", job=progress.id)
+            closed = self._run.history()[self._results.version :]  # With any whose commit only seemed to fail.
         for record in closed:
             self._results.add(record)
             log("version", job=progress.id, version=record.version, updates=record.updates, failed=record.failed)

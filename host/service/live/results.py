@@ -31,6 +31,7 @@ T = TypeVar("T")
 class Results:
     def __init__(self, folder: RunFolder, run: ServedRun, settings: JobSettings) -> None:
         self._folder, self._run, self._settings = folder, run, settings
+        self.version = 0
         self.totals: Counter[str] = Counter()
         self.metrics: dict[str, float] | None = None
         self.epsilon: float | None = 0.0 if settings.terms else None
@@ -48,7 +49,7 @@ class Results:
 
     def add(self, record: RoundRecord) -> None:
         self.totals.update(updates=record.updates, bytes_up=record.bytes_up, bytes_down=record.bytes_down)
-        self.metrics, self.epsilon = record.metrics or self.metrics, record.epsilon
+        self.version, self.metrics, self.epsilon = record.version, record.metrics or self.metrics, record.epsilon
         is_wanted = self._settings.score is not None and self._settings.identity.federation.evaluates(record.version)
         if is_due := is_wanted and record.metrics is None and record.version in self._run.versions:
             self._due.append(record.version)
