@@ -18,6 +18,9 @@ class Population:
     def __len__(self) -> int:
         return len(self.ids)
 
+    def size_of(self, index: int) -> int:
+        return int(self._offsets[index + 1] - self._offsets[index])
+
     def source(self, index: int) -> DataSource:
         return ArraySource(take(self._examples, slice(self._offsets[index], self._offsets[index + 1])))
 

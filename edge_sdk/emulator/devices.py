@@ -1,7 +1,7 @@
 """What a worker does: it plays devices, each through the pipeline that a real one runs, and sums their updates."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -31,6 +31,10 @@ class Turn(NamedTuple):
     task: Task
     state: DeviceState | None
     """None for a device that is still as new."""
+    repeat: int = 0
+    """How many tasks it has had before on the same version."""
+    scale: float = 1.0
+    """What its update is discounted by, for staleness."""
 
 
 class Answer(NamedTuple):
@@ -60,31 +64,35 @@ class Devices:
         self._validator = Validator(bundle.manifest.weights)
         self._new_state = DeviceState()
 
-    def __call__(self, weights: Tensors, work: tuple[Sequence[Turn], int]) -> tuple[PartialSum, list[Answer]]:
+    def __call__(
+        self, versions: Mapping[int, Tensors], work: tuple[Sequence[Turn], int]
+    ) -> tuple[PartialSum, list[Answer]]:
         """Play one branch of a cohort, given as its turns and the size of a share."""
         turns, share_size = work
-        for tensor in weights.values():  # Every device here starts from these very arrays.
-            tensor.flags.writeable = False
+        for weights in versions.values():  # Every device here starts from these very arrays.
+            for tensor in weights.values():
+                tensor.flags.writeable = False
         answers: list[Answer] = []
         branch = Branch(range(len(turns)), share_size)
         shares = ([turns[place] for place in share.places] for share in branch.cut(math.inf))
-        sums = (self._fold(share, weights, answers) for share in shares)
+        sums = (self._fold(share, versions, answers) for share in shares)
         return branch.merge(sums, self._setup.aggregator.merge, math.inf), answers
 
-    def _fold(self, share: Sequence[Turn], weights: Tensors, answers: list[Answer]) -> PartialSum:
+    def _fold(self, share: Sequence[Turn], versions: Mapping[int, Tensors], answers: list[Answer]) -> PartialSum:
         aggregator = self._setup.aggregator
         partial = aggregator.init()
         for turn in share:
-            answer, update = self._play(turn, weights)
+            answer, update = self._play(turn, versions[turn.task.version])
             answers.append(answer)
             if answer.report.outcome == "done":
-                partial = aggregator.add(partial, update, answer.report.examples)
+                partial = aggregator.add(partial, update, answer.report.examples, turn.scale)
         return partial
 
     def _play(self, turn: Turn, weights: Tensors) -> tuple[Answer, Tensors]:
         before = turn.state or self._new_state
         data = self._setup.population.source(turn.place)
-        randomness = SeededRandomness(self._setup.seed, turn.task.version, turn.device)
+        repeat = (turn.repeat,) if turn.repeat else ()  # Two releases must never share their noise.
+        randomness = SeededRandomness(self._setup.seed, turn.task.version, turn.device, *repeat)
         report, update, state = self._pipeline.run(turn.task, weights, data, before, randomness, Signal())
         if report.outcome == "done":
             try:

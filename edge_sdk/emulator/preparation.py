@@ -20,7 +20,7 @@ from edge_sdk.emulator.observer import Observer
 from edge_sdk.emulator.pool import usable_cores
 from edge_sdk.job import Job, JobError, load_plugins
 from edge_sdk.job.user_code import blamed
-from host.aggregation.mean import Mean
+from host.aggregation.versions import Recipe
 from host.coordinator import Federation
 from host.store.identity import JobIdentity
 
@@ -35,6 +35,7 @@ class Plan:
     model: CompiledModel
     config: TrainConfig
     terms: Terms | None
+    recipe: Recipe
     fleet: FleetSetup
     test: Dataset | None
     workers: int
@@ -65,13 +66,14 @@ def prepare(job: Job, observer: Observer) -> Plan:
     fleet = data.fit(bundle.manifest)
     config = process_train_config(bundle.train_config, registry(load_plugins(job.plugins)))
     terms = terms_of(config)
-    mean = Mean(by_examples=False, least_weight=federation.cohort) if terms else Mean()
+    recipe = Recipe.of(federation, bundle.manifest, is_private=terms is not None)
     return Plan(
         identity=identity_of(job, federation, data.digest),
         model=CompiledModel(bundle, engine),
         config=config,
         terms=terms,
-        fleet=FleetSetup(bundle.path, engine, job.plugins, fleet.population, mean, job.seed),
+        recipe=recipe,
+        fleet=FleetSetup(bundle.path, engine, job.plugins, fleet.population, recipe.aggregator, job.seed),
         test=fleet.test,
         workers=min(job.emulator.workers or usable_cores(), federation.cohort),
     )

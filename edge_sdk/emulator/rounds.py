@@ -1,94 +1,122 @@
-"""One round: emulated devices check in with the coordinator, train in the workers, and report.
+"""One round, in either mode: the timeline says whose answers count, and the workers compute them.
 
-Time is virtual. Devices answer at once, so the clock moves only when nobody is left to ask, to the round's deadline.
+Workers sum updates as they make them, so they must be given only those that will count, and many at a time. So when an
+answer is due that has not been computed, the rest of the round is rehearsed on a copy of the timeline, supposing that
+every device succeeds. The tasks that the rehearsal counts are computed together, as one wave.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from device_runtime.pipeline.state import DeviceState
-from device_runtime.protocol.messages import Task
+from device_runtime.protocol.messages import Report
 from device_runtime.tensors import Tensors, size_in_bytes
-from edge_sdk.emulator.cohorts import arrivals
-from edge_sdk.emulator.devices import Answer, FleetSetup, Turn
+from edge_sdk.emulator.devices import Answer, Turn
 from edge_sdk.emulator.pool import WorkerPool
 from edge_sdk.emulator.shares import Branch, depth_for
-from host.aggregation.mean import PartialSum
-from host.coordinator.machine import Coordinator
-from host.coordinator.tally import Tally
+from edge_sdk.emulator.timeline import Flight, Timeline
+from host.aggregation.mean import Mean, PartialSum
 
-DevicePool = WorkerPool[Tensors, tuple[Sequence[Turn], int], tuple[PartialSum, list[Answer]]]
+Versions = Mapping[int, Tensors]
+DevicePool = WorkerPool[Versions, tuple[Sequence[Turn], int], tuple[PartialSum, list[Answer]]]
 
-# A round stops replacing failed devices after this many, so that a broken job does not try a million of them.
-_FAILURES_TOLERATED = 100
-_FAILURES_TOLERATED_PER_PLACE = 10
+_DONE, _FAILED = Report(ticket="", outcome="done"), Report(ticket="", outcome="failed")
 
 
 @dataclass
-class Round:
-    tally: Tally
+class Outcome:
     total: PartialSum
-    lr: float
-    is_complete: bool = False
-    """Whether it had enough updates to make a version."""
-    gave_up: bool = False
-    """Whether so many devices failed that the rest were not asked."""
     states: dict[str, DeviceState] = field(default_factory=dict)
+    """Those that have changed."""
     retired: list[str] = field(default_factory=list)
     bytes_up: int = 0
     bytes_down: int = 0
 
 
-class Rounds:
+class Round:
     def __init__(
         self,
-        coordinator: Coordinator,
+        timeline: Timeline,
+        versions: Versions,
         pool: DevicePool,
-        setup: FleetSetup,
+        aggregator: Mean,
         state_of: Callable[[str], DeviceState | None],
     ) -> None:
-        self._coordinator, self._pool, self._setup, self._state_of = coordinator, pool, setup, state_of
+        self._timeline, self._versions, self._pool = timeline, versions, pool
+        self._aggregator, self._state_of = aggregator, state_of
+        self.tally = timeline.coordinator.tally
+        self.outcome = Outcome(aggregator.init())
+        self._computed: dict[str, tuple[Turn, Answer]] = {}
+        """The next answer of each device that a wave has played, until it is due."""
 
-    def play(self, weights: Tensors) -> Round:
-        """Fill the coordinator's current round, replacing devices that fail or decline while others remain."""
-        coordinator = self._coordinator
-        played = Round(coordinator.tally, self._setup.aggregator.init(), coordinator.tally.lr)
-        waiting = arrivals(len(self._setup.population), self._setup.seed, coordinator.version)
-        patience = max(_FAILURES_TOLERATED, _FAILURES_TOLERATED_PER_PLACE * coordinator.federation.cohort)
-        now = 0.0  # Nothing that the coordinator times outlives a round, so each has a clock of its own.
-        while not played.gave_up and (turns := list(self._assign(waiting, now))):
-            for turn, answer in zip(turns, self._train(turns, weights, played), strict=True):
-                coordinator.receive(turn.device, answer.report, now)
-                played.bytes_up += answer.bytes_up
-                if answer.state is not None:
-                    played.states[turn.device] = answer.state
-                if turn.device in coordinator.retired:
-                    played.retired.append(turn.device)
-            played.bytes_down += len(turns) * size_in_bytes(weights)
-            played.gave_up = played.tally.failed >= patience
-        now = coordinator.federation.round_timeout
-        if coordinator.is_ready(now):
-            coordinator.close(now)
-            played.is_complete = True
-        return played
+    def play(self) -> None:
+        """Run until the round is ready, or nobody is left to ask."""
+        timeline, outcome = self._timeline, self.outcome
+        issued_before, counted = timeline.tasks_issued, []
+        while flight := timeline.next_due():
+            if flight.device not in self._computed:
+                self._compute(self._rehearse())
+            turn, answer = self._computed.pop(flight.device)
+            timeline.land(answer.report)
+            self._keep_state(turn, answer)
+            outcome.bytes_up += answer.bytes_up
+            if answer.report.outcome == "done":
+                counted.append(turn)
+            elif answer.report.outcome == "declined":
+                outcome.retired.append(turn.device)
+        if counted and any(answer.report.outcome == "done" for _, answer in self._computed.values()):
+            # A failure changed the order of answers, and left out one that is already in the sum.
+            outcome.total, _ = self._train(counted)
+        newest = self._versions[timeline.coordinator.version]
+        outcome.bytes_down = (timeline.tasks_issued - issued_before) * size_in_bytes(newest)
 
-    def _assign(self, waiting: Iterator[int], now: float) -> Iterator[Turn]:
-        while self._coordinator.vacancies and (place := next(waiting, None)) is not None:
-            device = str(self._setup.population.ids[place])
-            if isinstance(task := self._coordinator.check_in(device, now), Task):
-                yield Turn(place, device, task, self._state_of(device))
+    def charge(self, late: Sequence[Flight]) -> None:
+        """A late device has trained all the same, and paid for it out of its privacy budget."""
+        if turns := [self._turn(flight) for flight in late]:
+            for turn, answer in zip(turns, self._train(turns)[1], strict=True):
+                self._keep_state(turn, answer)
 
-    def _train(self, turns: Sequence[Turn], weights: Tensors, played: Round) -> list[Answer]:
-        """Add these devices' updates to the round's total. The coordinator will accept each, as none can be late."""
+    def _rehearse(self) -> list[Flight]:
+        """A device's second task is left to a later wave, since it starts from the state that the first one leaves."""
+        rehearsal, known = self._timeline.fork(), dict(self._computed)
+        wave: dict[str, Flight] = {}
+        passed_over = 0
+        while (flight := rehearsal.next_due()) and passed_over <= rehearsal.at_work:
+            if flight.device in known:
+                _, answer = known.pop(flight.device)
+                rehearsal.land(_DONE if answer.report.outcome == "done" else _FAILED)
+                continue
+            if flight.device in wave or flight.device in self._computed:
+                passed_over += 1
+            else:
+                wave[flight.device] = flight
+            rehearsal.land(_DONE)
+        return sorted(wave.values(), key=lambda flight: flight.number)
+
+    def _compute(self, wave: Sequence[Flight]) -> None:
+        turns = [self._turn(flight) for flight in wave]
+        total, answers = self._train(turns)
+        self.outcome.total = self._aggregator.merge(self.outcome.total, total)
+        self._computed.update((turn.device, (turn, answer)) for turn, answer in zip(turns, answers, strict=True))
+
+    def _turn(self, flight: Flight) -> Turn:
+        state = self.outcome.states.get(flight.device) or self._state_of(flight.device)
+        scale = self._timeline.coordinator.staleness_weight(flight.task)
+        return Turn(flight.place, flight.device, flight.task, state, flight.repeat, scale)
+
+    def _keep_state(self, turn: Turn, answer: Answer) -> None:
+        if answer.state is not None:
+            self.outcome.states[turn.device] = answer.state
+
+    def _train(self, turns: Sequence[Turn]) -> tuple[PartialSum, list[Answer]]:
         root, depth = Branch.root(len(turns)), depth_for(self._pool.size)
         work = (([turns[place] for place in branch.places], branch.share_size) for branch in root.cut(depth))
+        versions = {turn.task.version: self._versions[turn.task.version] for turn in turns}
         answers: list[Answer] = []
 
         def sums() -> Iterator[PartialSum]:
-            for partial, their_answers in self._pool.map(weights, work):
+            for partial, their_answers in self._pool.map(versions, work):
                 answers.extend(their_answers)
                 yield partial
 
-        merge = self._setup.aggregator.merge
-        played.total = merge(played.total, root.merge(sums(), merge, depth))
-        return answers
+        return root.merge(sums(), self._aggregator.merge, depth), answers

@@ -1,7 +1,6 @@
 """A whole emulated run, from the job to the files that it leaves."""
 
 import logging
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -16,7 +15,7 @@ from edge_sdk.emulator.preparation import Plan, announce_privacy, prepare
 from edge_sdk.emulator.rounds import DevicePool
 from edge_sdk.emulator.training import train
 from edge_sdk.job import Job
-from host.coordinator.records import PrivacySpent, RoundRecord, RunSummary, Stopped
+from host.coordinator.records import PrivacySpent, RunSummary, Stopped
 from host.reporting import write_report
 from host.reporting.pipeline import describe_pipeline
 from host.store.database import Checkpoint
@@ -73,27 +72,12 @@ def _conclude(plan: Plan, run: RunFolder) -> RunSummary:
     if metrics is None and (metrics := plan.score(checkpoint.weights)) is not None and history:
         history[-1] = history[-1].replace(metrics=metrics)
         run.amend(history[-1])
-    summary = _summarise(plan, checkpoint, history, metrics)
+    privacy = PrivacySpent(epsilon=checkpoint.epsilon or 0.0, delta=plan.terms.delta) if plan.terms else None
+    summary = RunSummary.of(history, metrics=metrics, privacy=privacy, stopped=_why_stopped(plan, checkpoint))
     pipeline = describe_pipeline(plan.model.bundle.train_config, plan.config)
     write_report(run.path / REPORT, plan.model.manifest, pipeline, history, summary)
     _explain(plan, summary)
     return summary
-
-
-def _summarise(
-    plan: Plan, checkpoint: Checkpoint, history: Sequence[RoundRecord], metrics: dict[str, float] | None
-) -> RunSummary:
-    updates, seconds = sum(record.updates for record in history), sum(record.seconds for record in history)
-    return RunSummary(
-        rounds=checkpoint.version,
-        updates=updates,
-        updates_per_second=updates / seconds if seconds else 0.0,
-        bytes_up=sum(record.bytes_up for record in history),
-        bytes_down=sum(record.bytes_down for record in history),
-        metrics=metrics,
-        privacy=PrivacySpent(epsilon=checkpoint.epsilon or 0.0, delta=plan.terms.delta) if plan.terms else None,
-        stopped=_why_stopped(plan, checkpoint),
-    )
 
 
 def _explain(plan: Plan, summary: RunSummary) -> None:

@@ -6,13 +6,12 @@ from dataclasses import replace
 
 from device_runtime.errors import EdgeError
 from device_runtime.pipeline.interfaces import Signal
-from device_runtime.randomness import SeededRandomness
 from edge_sdk.emulator.observer import Observer
 from edge_sdk.emulator.preparation import Plan
-from edge_sdk.emulator.rounds import DevicePool, Round, Rounds
-from host.aggregation.server_step import next_version
-from host.coordinator.machine import Coordinator
+from edge_sdk.emulator.rounds import DevicePool, Outcome, Round
+from edge_sdk.emulator.timeline import Timeline, TimelineState
 from host.coordinator.records import RoundRecord
+from host.coordinator.tally import Tally
 from host.store.database import Checkpoint
 from host.store.folder import RunFolder
 
@@ -26,71 +25,73 @@ class RoundFailed(EdgeError):
 def train(plan: Plan, run: RunFolder, pool: DevicePool, observer: Observer, stop: Signal) -> None:
     """Returns once the rounds are done, the budgets are spent or `stop` fires. The outcome is whatever `run` holds."""
     checkpoint = run.checkpoint()
-    coordinator = Coordinator(
-        plan.federation,
-        lr=plan.model.manifest.lr,
-        secret=SeededRandomness(plan.fleet.seed).key("tickets"),
-        version=checkpoint.version,
-        retired=run.retired(),
-    )
-    rounds = Rounds(coordinator, pool, plan.fleet, run.state_of)
+    timeline = _timeline(plan, checkpoint, run.retired())
     lap_began, has_warned = time.perf_counter(), False
-    while not (coordinator.is_finished or stop.triggered):
-        played = rounds.play(checkpoint.weights)
-        checkpoint = replace(checkpoint, epsilon=_most_spent(plan, checkpoint, played))
-        if not played.is_complete:
-            if played.gave_up or not coordinator.retired:
-                raise _failure(plan, checkpoint, played)
-            run.commit(replace(checkpoint, exhausted=True), None, played.states, played.retired)
+    while not (timeline.coordinator.is_finished or stop.triggered):
+        current = Round(timeline, checkpoint.versions, pool, plan.recipe.aggregator, run.state_of)
+        current.play()
+        tally, outcome = current.tally, current.outcome
+        if not timeline.is_ready:
+            if timeline.has_given_up or not timeline.coordinator.retired:
+                raise _failure(plan, checkpoint, tally)
+            checkpoint = replace(checkpoint, epsilon=_most_spent(plan, checkpoint, outcome), exhausted=True)
+            run.commit(checkpoint, None, outcome.states, outcome.retired)
             return
-        if played.tally.failed and not has_warned:
-            logger.warning("Devices that fail are counted and left out. The first was %s", played.tally.first_error)
+        if tally.failed and not has_warned:
+            logger.warning("Devices that fail are counted and left out. The first was %s", tally.first_error)
             has_warned = True
-        checkpoint = _advance(plan, checkpoint, played)
-        seconds = time.perf_counter() - lap_began
-        is_due = checkpoint.version % plan.federation.evaluate_every == 0 or coordinator.is_finished
-        record = _record(checkpoint, played, seconds, plan.score(checkpoint.weights) if is_due else None)
+        late = timeline.close()
+        if plan.terms:
+            current.charge(late)
+        checkpoint = _advance(plan, checkpoint, outcome, timeline)
+        record = _record(plan, checkpoint, tally, outcome, time.perf_counter() - lap_began)
         lap_began = time.perf_counter()  # So the time to save a round counts towards the next.
-        run.commit(checkpoint, record, played.states, played.retired)
+        run.commit(checkpoint, record, outcome.states, outcome.retired)
         observer.advanced(record)
 
 
-def _advance(plan: Plan, checkpoint: Checkpoint, played: Round) -> Checkpoint:
-    update = plan.fleet.aggregator.finish(played.total)
-    weights = next_version(checkpoint.weights, update, plan.model.manifest.weights, plan.federation.server_optimizer)
-    return replace(checkpoint, version=checkpoint.version + 1, weights=weights)
+def _timeline(plan: Plan, checkpoint: Checkpoint, retired: set[str]) -> Timeline:
+    state = TimelineState.model_validate_json(checkpoint.timeline) if checkpoint.timeline else None
+    lr, fleet = plan.model.manifest.lr, plan.fleet
+    return Timeline(plan.federation, fleet.population, lr=lr, seed=fleet.seed, retired=retired, state=state)
 
 
-def _most_spent(plan: Plan, checkpoint: Checkpoint, played: Round) -> float | None:
+def _advance(plan: Plan, checkpoint: Checkpoint, outcome: Outcome, timeline: Timeline) -> Checkpoint:
+    in_use = timeline.coordinator.versions_in_use()
+    return Checkpoint(
+        version=checkpoint.version + 1,
+        weights=plan.recipe.advance(checkpoint.weights, outcome.total),
+        epsilon=_most_spent(plan, checkpoint, outcome),
+        older={version: weights for version, weights in checkpoint.versions.items() if version in in_use},
+        timeline=timeline.snapshot().model_dump_json(),
+    )
+
+
+def _most_spent(plan: Plan, checkpoint: Checkpoint, outcome: Outcome) -> float | None:
     if not plan.terms:
         return None
     return max(
-        [checkpoint.epsilon or 0.0, *(state.ledger.epsilon(plan.terms.delta) for state in played.states.values())]
+        [checkpoint.epsilon or 0.0, *(state.ledger.epsilon(plan.terms.delta) for state in outcome.states.values())]
     )
 
 
-def _record(checkpoint: Checkpoint, played: Round, seconds: float, metrics: dict[str, float] | None) -> RoundRecord:
-    tally = played.tally
-    return RoundRecord(
-        version=checkpoint.version,
-        updates=tally.updates,
-        failed=tally.failed,
-        declined=tally.declined,
-        examples=tally.examples,
-        lr=played.lr,
-        stats=tally.stats,
-        metrics=metrics,
-        bytes_up=played.bytes_up,
-        bytes_down=played.bytes_down,
+def _record(plan: Plan, checkpoint: Checkpoint, tally: Tally, outcome: Outcome, seconds: float) -> RoundRecord:
+    record = RoundRecord.of(
+        checkpoint.version,
+        tally,
+        bytes_up=outcome.bytes_up,
+        bytes_down=outcome.bytes_down,
         seconds=seconds,
         epsilon=checkpoint.epsilon,
     )
+    is_due = plan.federation.evaluates(checkpoint.version)
+    return record.replace(metrics=plan.score(checkpoint.weights)) if is_due else record
 
 
-def _failure(plan: Plan, checkpoint: Checkpoint, played: Round) -> RoundFailed:
-    tally = played.tally
-    outcome = f"only {tally.updates} of the {plan.federation.min_updates} updates that federation.min_updates asks for"
+def _failure(plan: Plan, checkpoint: Checkpoint, tally: Tally) -> RoundFailed:
+    key = "min_updates" if plan.federation.mode == "sync" else "devices_per_round"
+    shortfall = f"only {tally.updates} of the {getattr(plan.federation, key)} updates that federation.{key} asks for"
     return RoundFailed(
-        f"round {checkpoint.version + 1} got {outcome if tally.updates else 'no updates'}: "
+        f"round {checkpoint.version + 1} got {shortfall if tally.updates else 'no updates'}: "
         f"{tally.failed:,} of the devices failed. The first was {tally.first_error}"
     )

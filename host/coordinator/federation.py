@@ -58,7 +58,7 @@ class Federation(Schema):
 
     @property
     def pause(self) -> float:
-        """Seconds that a device sits out after a failure, or to give way. There is time left to try again in a round."""
+        """Seconds that a device sits out after a failure, or to give way: short enough to try again within a round."""
         return min(_LONGEST_PAUSE, self.round_timeout / 4)
 
     def evaluates(self, version: int) -> bool:

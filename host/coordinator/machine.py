@@ -184,7 +184,7 @@ class Coordinator:
         return self.tally.updates >= self._policy.updates_needed(now)
 
     def close(self, now: float) -> Tally:
-        """End a round that `is_ready`, and begin the next. Work that can no longer count is late, and loses its place."""
+        """End a round that `is_ready`, and begin the next. Work that can no longer count is late."""
         if not self.is_ready(now):
             raise RuntimeError(f"round {self.version + 1} cannot close with {self.tally.updates} updates")
         self.tick(now)

@@ -14,7 +14,7 @@ def staleness_weight(staleness: int) -> float:
 
 
 class Policy(ABC):
-    """A policy's whole memory is `senders`, the devices behind the latest updates, and a timer that began at `since`."""
+    """Its whole memory is `senders`, the devices behind the latest updates, and a timer that began at `since`."""
 
     def __init__(self, federation: Federation, senders: Iterable[str], since: float | None) -> None:
         self._federation = federation

@@ -51,7 +51,7 @@ def test_a_live_class_with_no_file_reaches_the_workers_and_is_known_again_on_res
 
 def test_a_worker_holds_a_few_sums_however_many_devices_it_plays(tmp_path):
     plan = prepare(load_job(write_job(tmp_path), {}, ["model.args.width=512"]), Observer())
-    devices, weights = Devices(plan.fleet), plan.model.bundle.starting_weights
+    devices, weights = Devices(plan.fleet), {0: plan.model.bundle.starting_weights}
     turns = [Turn(0, str(index), Task(ticket="t", version=0, lr=0.1), None) for index in range(500)]
     devices(weights, (turns[:1], 1))
     tracemalloc.start()

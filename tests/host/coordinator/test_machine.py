@@ -1,11 +1,8 @@
-from dataclasses import dataclass
-
+import numpy as np
 import pytest
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from device_runtime.protocol.messages import Report, Task
+from host.aggregation.mean import Mean
 from host.coordinator import Federation
 from host.coordinator.machine import Coordinator, NoTask, Receipt
 
@@ -57,95 +54,130 @@ def test_a_round_outlasts_its_deadline_until_it_has_the_minimum():
     assert (tally.updates, tally.failed, tally.first_error) == (2, 1, "device 'b': no answer within 10 s")
 
 
-@dataclass
-class Issued:
-    device: str
-    task: Task
-    at: int
-    outcome: str | None = None
+def deliver(host, device, now=0):
+    assert host.receive(device, answer(host.check_in(device, now)), now) is Receipt.ACCEPTED
+    return host.close(now) if host.is_ready(now) else None
 
 
-class AnyOrderOfEvents(RuleBasedStateMachine):
-    """The oracle is a plain log of every task issued, from which each rule is worked out afresh."""
-
-    TIMEOUT = 10
-    devices = st.sampled_from("abcde")
-    outcomes = st.sampled_from(["done", "done", "done", "failed", "aborted", "declined"])
-
-    @initialize(cohort=st.integers(1, 4), minimum=st.integers(1, 4))
-    def begin(self, cohort, minimum):
-        self.cohort, self.minimum = cohort, min(minimum, cohort)
-        self.host = coordinator(rounds=4, devices_per_round=cohort, min_updates=self.minimum)
-        self.now, self.version, self.log = 0, 0, []
-
-    def this_round(self, *outcomes):
-        issued = [entry for entry in self.log if entry.task.version == self.version]
-        return [entry for entry in issued if not outcomes or entry.outcome in outcomes]
-
-    def open(self):
-        return [entry for entry in self.this_round(None) if self.now < entry.at + self.TIMEOUT]
-
-    def is_ready(self):
-        updates, issued = len(self.this_round("done")), self.this_round()
-        return updates == self.cohort or (updates >= self.minimum and self.now >= issued[0].at + self.TIMEOUT)
-
-    @rule(seconds=st.sampled_from([1, 4, 10]))
-    def wait(self, seconds):
-        self.now += seconds
-        self.host.tick(self.now)
-
-    @rule(device=devices)
-    def check_in(self, device):
-        reply = self.host.check_in(device, self.now)
-        mine = [entry for entry in self.this_round() if entry.device == device]
-        if self.version == 4:
-            assert reply is NoTask.FINISHED
-        elif any(entry.device == device and entry.outcome == "declined" for entry in self.log):
-            assert reply is NoTask.RETIRED
-        elif mine and mine[-1] in self.open():
-            assert reply == mine[-1].task
-        elif len(self.open()) + len(self.this_round("done")) == self.cohort or any(
-            entry.outcome == "done" or self.now < entry.at + self.TIMEOUT for entry in mine
-        ):
-            assert reply is NoTask.WAIT
-        else:
-            assert reply.version == self.version
-            assert reply.ticket not in [entry.task.ticket for entry in self.log]
-            self.log.append(Issued(device, reply, self.now))
-
-    @precondition(lambda self: self.log)
-    @rule(age=st.sampled_from([1, 1, 1, 2, 2, 3, 5, 9]), outcome=outcomes)
-    def report(self, age, outcome):
-        entry = self.log[-age:][0]
-        receipt = self.host.receive(entry.device, answer(entry.task, outcome), self.now)
-        if entry in self.open():
-            assert receipt is (Receipt.ACCEPTED if outcome == "done" else Receipt.NOTED)
-            entry.outcome = outcome
-        else:
-            assert receipt is (Receipt.DUPLICATE if entry.outcome and entry in self.this_round() else Receipt.LATE)
-
-    @precondition(lambda self: self.log)
-    @rule(device=devices, invented=st.text(max_size=4))
-    def report_with_a_wrong_ticket(self, device, invented):
-        last = self.log[-1]
-        ticket = invented if device == last.device else last.task.ticket
-        assert self.host.receive(device, Report(ticket=ticket, outcome="done"), self.now) is Receipt.UNKNOWN
-
-    @precondition(lambda self: self.is_ready())
-    @rule()
-    def close(self):
-        tally, counted = self.host.close(self.now), self.this_round("done")
-        assert self.minimum <= tally.updates == len({entry.device for entry in counted}) == len(counted) <= self.cohort
-        assert tally.declined == len(self.this_round("declined"))
-        assert tally.updates + tally.failed + tally.declined == len(self.this_round())
-        self.version += 1
-
-    @invariant()
-    def agrees_with_the_log(self):
-        assert self.host.version == self.version
-        assert self.host.is_ready(self.now) == self.is_ready()
-        assert self.host.tally.failed == len(self.this_round("failed", "aborted", None)) - len(self.open())
+def test_the_first_to_answer_count_and_the_over_selected_are_late_not_failed():
+    host = coordinator(concurrency=4)
+    tasks = {device: host.check_in(device, 0) for device in "abcd"}
+    assert host.check_in("e", 0) is NoTask.WAIT
+    receipts = [host.receive(device, answer(tasks[device]), 1) for device in "dbc"]
+    assert receipts == [Receipt.ACCEPTED, Receipt.ACCEPTED, Receipt.LATE]
+    tally = host.close(1)
+    assert (tally.updates, tally.late, tally.failed) == (2, 2, 0)
+    assert host.check_in("a", 1).version == 1
 
 
-TestAnyOrderOfEvents = AnyOrderOfEvents.TestCase
-TestAnyOrderOfEvents.settings = settings(max_examples=100, stateful_step_count=60)
+@pytest.mark.parametrize("mode", ["sync", "async"])
+@pytest.mark.parametrize("outcome", ["failed", "aborted"])
+def test_a_failure_frees_its_place_at_once_and_its_device_in_five_seconds(mode, outcome):
+    host = coordinator(mode=mode, round_timeout=600)
+    host.check_in("a", 0)
+    host.receive("b", answer(host.check_in("b", 0), outcome), 1)
+    assert (host.vacancies, host.next_deadline()) == (1, 6)
+    assert host.check_in("b", 5.9) is NoTask.WAIT
+    assert isinstance(host.check_in("b", 6), Task)
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_a_lost_phone_stalls_nothing(mode):
+    host = coordinator(mode=mode, devices_per_round=1)
+    host.check_in("lost", 0)
+    assert host.check_in("b", 1) is NoTask.WAIT
+    assert deliver(host, "b", host.next_deadline()).failed == 1
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_one_device_fills_a_place_without_waiting_for_the_rest_to_be_filled(mode):
+    assert isinstance(coordinator(mode=mode, devices_per_round=100).check_in("a", 0), Task)
+
+
+def test_a_device_picked_twice_for_one_version_counts_twice_so_a_buffer_may_outnumber_the_fleet():
+    host = coordinator(mode="async", devices_per_round=5)
+    assert [deliver(host, "a") for _ in range(15)][-1].updates == 5
+    assert host.version == 3
+
+
+def buffered(host, reports):
+    """The step that the buffer makes, from `(device, task, value)` for a model of one number."""
+    mean = Mean()
+    total = mean.init()
+    for device, task, value in reports:
+        total = mean.add(total, {"w": np.float32([value])}, 1, host.staleness_weight(task))
+        assert host.receive(device, answer(task), 0) is Receipt.ACCEPTED
+    return mean.finish(total)["w"].item(), host.close(0)
+
+
+def test_a_buffer_of_one_eleven_and_ten_zeros_moves_the_model_by_one():
+    host = coordinator(mode="async", devices_per_round=11)
+    reports = [(str(index), host.check_in(str(index), 0), value) for index, value in enumerate([11] + [0] * 10)]
+    assert buffered(host, reports)[0] == 1
+
+
+def test_staleness_shortens_the_step_and_past_the_limit_is_refused():
+    host = coordinator(mode="async", concurrency=4, max_staleness=3)
+    slow, slower = host.check_in("slow", 0), host.check_in("slower", 0)
+    for device in "ababab":
+        deliver(host, device)
+    assert host.versions_in_use() == {0, 3}
+    # Three versions behind weighs 1/√4, so the step is (8/2 + 2) / 2. Renormalised, it would be 4.
+    step, tally = buffered(host, [("slow", slow, 8), ("a", host.check_in("a", 0), 2)])
+    assert (step, tally.staleness, tally.late, tally.failed) == (3, 3, 1, 0)
+    assert host.expected("slower", slower.ticket, 0) is Receipt.LATE
+    assert (host.versions_in_use(), host.vacancies) == ({4}, 4)
+
+
+def test_an_update_outlives_the_version_that_it_was_trained_on():
+    host = coordinator(mode="async", concurrency=3)
+    slow = host.check_in("slow", 0)
+    deliver(host, "a")
+    deliver(host, "b")
+    host.receive("slow", answer(slow, examples=7), 0)
+    assert host.versions_in_use() == {1}
+    tally = deliver(host, "a")
+    assert (tally.updates, tally.examples, tally.staleness) == (2, 7, 1)
+
+
+def test_a_fast_device_gives_way_to_one_at_work_but_is_not_stalled_by_it():
+    host = coordinator(mode="async", round_timeout=600)
+    host.check_in("slow", 0)
+    times = []
+    for now in range(20):
+        if isinstance(host.check_in("fast", now), Task):
+            deliver(host, "fast", now)
+            times.append(now)
+    assert times == [0, 1, 2, 7, 12, 17]
+
+
+def test_a_device_that_always_asks_first_cannot_keep_the_only_place():
+    host, senders = coordinator(mode="async", concurrency=1, rounds=100), []
+    for _ in range(100):
+        for device, task in [(device, host.check_in(device, 0)) for device in ("eager", "meek")]:
+            if isinstance(task, Task):
+                deliver(host, device)
+                senders.append(device)
+    assert len(senders) == 100 and senders.count("meek") >= 35
+
+
+def test_a_full_buffer_must_be_closed_before_it_takes_more():
+    host = coordinator(mode="async", devices_per_round=1, concurrency=2)
+    a, b = host.check_in("a", 0), host.check_in("b", 0)
+    host.receive("a", answer(a), 0)
+    with pytest.raises(RuntimeError, match="close round 1"):
+        host.receive("b", answer(b), 0)
+    host.close(0)
+    assert host.receive("b", answer(b), 0) is Receipt.ACCEPTED
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_a_snapshot_does_not_grow_with_the_devices_that_have_come_and_gone(mode):
+    host, sizes = coordinator(mode=mode, rounds=10**6), []
+    for now in range(3000):
+        if isinstance(task := host.check_in(f"{now:04}", now), Task) and now % 50:
+            host.receive(f"{now:04}", answer(task, "done" if now % 999 == 1 else "failed"), now)
+        if host.is_ready(now):
+            host.close(now)
+        sizes.append(len(host.snapshot().model_dump_json()))
+    assert host.version and max(sizes) < 1.5 * max(sizes[:100])
