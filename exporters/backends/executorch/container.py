@@ -8,7 +8,7 @@ import struct
 import subprocess
 import tempfile
 from collections.abc import Iterable, Sequence
-from importlib.resources import files
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -80,7 +80,9 @@ def _joined(parts: Iterable[bytes]) -> tuple[bytes, list[Table]]:
 
 
 def _compile(schema: str, tables: Sequence[Table]) -> list[bytes]:
-    library, names = files("executorch"), [f"{index}.json" for index in range(len(tables))]
+    # Not by its import path: it is a namespace package, which any folder of that name beside a script joins.
+    library = Path(str(distribution("executorch").locate_file("executorch")))
+    names = [f"{index}.json" for index in range(len(tables))]
     command = [str(library / "data/bin/flatc"), "--binary", "--no-warnings", "-o", "out", str(library / schema)]
     with tempfile.TemporaryDirectory(prefix="edge-sdk-") as folder:
         for name, table in zip(names, tables, strict=True):

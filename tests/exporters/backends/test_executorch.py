@@ -229,3 +229,10 @@ def test_the_memory_plan_keeps_each_tensor_until_its_last_reader(data):
 def test_a_chain_needs_memory_for_two_links():
     steps = [memory.Step(time, 100, [time - 1], []) for time in range(50)]
     assert memory.plan(steps, [49])[1] == 200
+
+
+def test_a_run_folder_may_be_called_executorch(tmp_path, monkeypatch):
+    (tmp_path / "executorch" / "data").mkdir(parents=True)
+    monkeypatch.syspath_prepend(tmp_path)
+    x, given = batch("x", 3), normal(2, 3)
+    np.testing.assert_array_equal(run_graph(ir.Graph((x,), (-x,)), "executorch", given)[0], -given)
