@@ -1,6 +1,10 @@
 """The stock ONNX Runtime, on one thread."""
 
+import os
 from collections.abc import Sequence
+
+# Its official builds report their use to Microsoft, under a lasting id. A device should speak to its host alone.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime
 
