@@ -1,0 +1,67 @@
+import json
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+
+from tests.support.commands import COMMAND, call, spawn
+from tests.support.fleets import emulate, model_in, train_config, write_job
+from tests.support.hosting import copies, eventually, hosting
+from tests.support.relays import Relay
+
+DEVICES = 60
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    """Its plugin fails any task in a process that has imported torch."""
+    keys = {"federation": {"rounds": 3, "devices_per_round": DEVICES}, "emulator": {"workers": 2}}
+    sizes = [5 + index % 7 for index in range(DEVICES)]
+    return write_job(tmp_path_factory.mktemp("job"), sizes, train=train_config(faults=True), **keys)
+
+
+@pytest.fixture(scope="module")
+def served(job):
+    bundles = copies(job, ["whole"]) | copies(job, ["endless"], federation={"devices_per_round": 1000})
+    with hosting(job.parent / "run", bundles) as served:
+        yield served
+
+
+def test_it_learns_what_the_emulator_does_and_fetches_once_a_worker(job, served, tmp_path):
+    with Relay(served["whole"].link) as relay:
+        relay.spoil("upload", relay.drop_reply, relay.drop_reply)
+        summary = spawn("emulate", job, "--join", relay.link, "--json").json
+    facts = [summary[key] for key in ("stopped", "rounds", "devices", "updates", "failed")]
+    assert facts == ["finished", 3, DEVICES, 3 * DEVICES, 0]
+    assert len(relay.seen("blob")) == 2 * 3  # The bundle holds the first version.
+    assert relay.connections <= 2 * 8 + 2
+    emulate(job, tmp_path / "emulated")
+    eventually((served["whole"].folder / "model.safetensors").exists)
+    for name, expected in model_in(tmp_path / "emulated").items():
+        np.testing.assert_allclose(model_in(served["whole"].folder)[name], expected, atol=1e-6)
+
+
+def test_a_revoked_device_stops_alone_and_sigterm_leaves_nothing_behind(job, served, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")  # The engine must set it, or ONNX Runtime leaves an id there.
+    admin, command = served["endless"].admin, [*COMMAND, "emulate", job, "--json", "--set", "emulator.workers=1"]
+    with Relay(served["endless"].link) as relay:
+        process = subprocess.Popen([*command, "--join", relay.link], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        try:
+            eventually(lambda: admin.status()["buffered"] == DEVICES)
+            admin.command("devices", next(iter(admin.devices()))["id"], "revoke")
+            asked = len(relay.requests)
+            eventually(lambda: len(relay.requests) > asked + 3 * DEVICES)
+        finally:
+            process.send_signal(signal.SIGTERM)
+        summary = json.loads(process.communicate(timeout=30)[0])  # A worker would hold standard error open.
+    assert (process.returncode, summary["stopped"], summary["revoked"]) == (130, "interrupted", 1)
+    assert not list(tmp_path.iterdir())
+
+
+def test_mistakes(job, served, capfd):
+    assert "--out RUN" in call(capfd, "emulate", job).mistake
+    assert "join link" in call(capfd, "emulate", job, "--join", "http://127.0.0.1/").mistake
+    wrong = served["endless"].link.replace("#", "#x")
+    assert "token" in call(capfd, "emulate", job, "--join", wrong, "--set", "emulator.workers=1").mistake
