@@ -87,6 +87,14 @@ def _charts(history: Sequence[RoundRecord], rounds: int) -> Iterator[Chart | Non
         outcomes["declined"] = curve(lambda record: record.declined)
     yield chart("Updates", "How each round's tasks ended", outcomes, rounds, figures.number)
 
+    if any(record.late for record in history):
+        late = {"tasks": curve(lambda record: record.late)}
+        yield chart("Late work", "Tasks that a new version left too old to count", late, rounds, figures.number)
+
+    if any(record.staleness for record in history):
+        staleness = {"updates": curve(lambda record: record.staleness)}
+        yield chart("Staleness", "Versions behind, on average", staleness, rounds, figures.number)
+
     timing = {
         "round": curve(lambda record: record.seconds),
         "per device": curve(lambda record: record.stats.get("seconds")),

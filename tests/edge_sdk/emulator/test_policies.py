@@ -78,6 +78,8 @@ def test_async_equals_a_plain_fedbuff_loop(tmp_path, buffer_size, max_staleness)
     assert_same(tmp_path / "run", model)
     assert [(record["staleness"], record["late"]) for record in history_in(tmp_path / "run")] == history
     assert all(map(any, zip(*history, strict=True))), "some updates should be stale, and some too stale"
+    report = (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
+    assert "Staleness" in report and "Late work" in report
 
 
 def test_over_selection_takes_the_quickest_whatever_the_timeout(tmp_path):

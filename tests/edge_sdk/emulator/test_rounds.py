@@ -65,7 +65,7 @@ def one_at_a_time(timeline, workers):
 @pytest.mark.parametrize("mode", ["sync", "async"])
 def test_waves_and_restores_change_nothing_whoever_fails(mode):
     recomputed = 0
-    for seed in range(270, 420):
+    for seed in (*range(150), 278, 400):  # The last two are rare: in async mode, they spoil a sum.
         draw = random.Random(seed)
         sizes = [draw.choice([0, 1, 5, 20, 300]) for _ in range(draw.choice([1, 3, 8, 30]))]
         cohort = draw.randint(1, 12)
