@@ -1,5 +1,6 @@
 """The label that a loss needs beside a model's output."""
 
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -62,4 +63,9 @@ def _class_axis(output: Shape, seen: ObservedLabel | None, features: Mapping[str
     if fits_first != fits_last:
         return 1 if fits_first else len(output)
     is_sequence = len(output) == 2 and any(feature.shape[:1] == output[:1] for feature in features.values())
+    if is_sequence and output[0] == output[1]:
+        logging.getLogger(__name__).warning(
+            f"The model gives {list(output)} for an example, which is read as [time, classes]; "
+            "if its classes come first, transpose its output"
+        )
     return len(output) if is_sequence else 1

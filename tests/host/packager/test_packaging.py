@@ -82,6 +82,11 @@ def test_the_label_follows_from_the_loss_and_the_output(loss, output, seen, expe
     assert (label.kind, label.shape, label.class_count, label.class_axis) == expected
 
 
+def test_scores_that_could_be_read_either_way_are_warned_of(caplog):
+    label = compile_model(nn.Linear(2, 3), (3, 2), label=ObservedLabel("y", (3,), True)).manifest.label
+    assert label.class_axis == 2 and "read as [time, classes]" in caplog.text
+
+
 def test_the_program_takes_what_the_transforms_give():
     config = train_config(transforms=["@crop"])
     config["components"].append({"type": "Transform.crop", "name": "crop", "args": {"size": 4}})
