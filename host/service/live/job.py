@@ -29,6 +29,9 @@ from host.service.logs import log
 from host.store.folder import RunFolder
 from host.store.served import Outcome, ServedRun, new_token
 
+LINGER_SECONDS = 1.0
+"""After the last device has been told. If that answer was lost, it would otherwise look for its host for ever."""
+
 
 class LiveJob:
     """Call every method from the event loop. Each refusal is a `Refused`, and any may be `unavailable`."""
@@ -201,9 +204,11 @@ class LiveJob:
     async def everyone_told(self) -> None:
         """That the job is over. Retired and revoked devices have left already."""
         await self._committer.is_over.wait()
-        while len(self._told) < self._committer.books.roster.active:
-            self._another_told.clear()
-            await self._another_told.wait()
+        with suppress(TimeoutError):
+            while True:
+                self._another_told.clear()
+                are_all_told = len(self._told) >= self._committer.books.roster.active
+                await asyncio.wait_for(self._another_told.wait(), LINGER_SECONDS if are_all_told else None)
 
     def summary(self) -> RunSummary:
         return self._summary or self._results.summarise(self.history(), self._results.metrics, self._committer.state)

@@ -3,7 +3,7 @@ import inspect
 
 import pytest
 
-from host.service.live import committer
+from host.service.live import committer, job
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -17,5 +17,6 @@ def pytest_pyfunc_call(pyfuncitem):
 
 
 @pytest.fixture(autouse=True)
-def _quick_recovery(monkeypatch):
+def _short_waits(monkeypatch):
     monkeypatch.setattr(committer, "RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(job, "LINGER_SECONDS", 0.05)

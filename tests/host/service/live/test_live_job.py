@@ -72,6 +72,8 @@ async def test_a_job_runs_to_its_end_tells_everyone_and_goes_on_with_more_rounds
         for device in devices:
             await asyncio.sleep(0.01)
             assert not told.done() and (await job.check_in(device)).status == "finished"
+        await asyncio.sleep(0)
+        assert not told.done()  # That last answer may yet be lost.
         await told
     summary = job.summary()
     assert (summary.rounds, summary.updates, summary.stopped, summary.metrics) == (3, 9, "finished", {"loss": 15})
@@ -121,7 +123,7 @@ async def test_an_evaluation_that_fails_costs_only_its_score(tmp_path):
 
 
 async def test_old_versions_go_but_not_while_a_device_trains_on_them(tmp_path):
-    settings = {"mode": "async", "devices_per_round": 1, "concurrency": 3, "keep_versions": 2}
+    settings = {"mode": "async", "devices_per_round": 1, "concurrency": 3, "rounds": 20, "keep_versions": 2}
     async with serving(tmp_path, **settings) as job:
         slow, *quick = await enrol(job, 3)
         orders = await job.check_in(slow)
