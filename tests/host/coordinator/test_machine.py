@@ -181,3 +181,20 @@ def test_a_snapshot_does_not_grow_with_the_devices_that_have_come_and_gone(mode)
             host.close(now)
         sizes.append(len(host.snapshot().model_dump_json()))
     assert host.version and max(sizes) < 1.5 * max(sizes[:100])
+
+
+def test_a_new_version_ends_a_pause():
+    host = coordinator(devices_per_round=1)
+    host.receive("a", answer(host.check_in("a", 0), "aborted"), 0)
+    deliver(host, "b")
+    assert host.check_in("a", 0).version == 1
+
+
+def test_a_restore_remembers_that_a_device_was_turned_away():
+    host = coordinator(mode="async", devices_per_round=1)
+    deliver(host, "eager")
+    host.check_in("eager", 0)
+    assert host.check_in("meek", 0) is NoTask.WAIT
+    deliver(host, "eager")
+    restored = Coordinator(host.federation, lr=0.1, secret=b"job", state=host.snapshot())
+    assert restored.check_in("eager", 0) is NoTask.WAIT
