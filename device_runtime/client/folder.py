@@ -10,7 +10,7 @@ import filelock
 
 from device_runtime.client.memory import Memory, Outgoing, Store
 from device_runtime.errors import EdgeError
-from device_runtime.files import write_atomically
+from device_runtime.files import sync_folder, write_atomically
 from device_runtime.text import open_file
 
 FORMAT_VERSION = 1
@@ -30,6 +30,7 @@ class StateFolder(Store):
         self._lock = filelock.FileLock(path / LOCK, blocking=False, thread_local=False)
         try:
             path.mkdir(0o700, parents=True, exist_ok=True)
+            sync_folder(path.parent)
             self._lock.acquire()
         except filelock.Timeout:
             raise EdgeError(f"another device is using {path}; give each device a state folder of its own") from None

@@ -124,8 +124,10 @@ class Participant:
         welcome = self._enrol(host)
         if welcome != self._membership.welcome:
             self._remember(welcome=welcome)
-        manifest = self._workshop.prepare(welcome.bundle, partial(host.download, self._membership.credential))
-        self._data, self._is_enrolled = self._fit(manifest), True
+        manifest = self._workshop.load(welcome.bundle, partial(host.download, self._membership.credential))
+        self._data = self._fit(manifest)  # Before the engine loads, so that their needs of memory do not add up.
+        self._workshop.prove()
+        self._is_enrolled = True
         _log.info("Joined %r as device %s", manifest.name, welcome.device)
 
     def _enrol(self, host: Host) -> Welcome:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -36,11 +37,12 @@ class Equipment:
     out_filters: Sequence[Filter] = ()
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Loaded:
     blob: Blob
-    bundle: Bundle
+    model: CompiledModel
     pipeline: Pipeline
+    is_proven: bool = False
 
 
 class Workshop:
@@ -64,17 +66,25 @@ class Workshop:
     def enrolment(self, credential: str) -> Enrolment:
         return Enrolment(credential=credential, engines=(self._equipment.engine,), component_types=self._types)
 
-    def prepare(self, blob: Blob, download: Download) -> Manifest:
-        """Have this bundle ready to train, or raise the reason why it never will be."""
+    def load(self, blob: Blob, download: Download) -> Manifest:
+        """Take up this bundle, or raise the reason why it can never train here. None of its programs runs yet."""
         with self._fetching:
             if self._loaded is None or self._loaded.blob != blob:
                 path = self._cache.fetch(blob, download, what="the bundle", limit=MAX_UNPACKED_BYTES)
-                self._loaded = self._load(blob, Bundle(path, signer=self._signer))
-            return self._loaded.bundle.manifest
+                self._loaded = self._assemble(blob, Bundle(path, signer=self._signer))
+            return self._loaded.model.manifest
+
+    def prove(self) -> None:
+        """Run the bundle's self-test, unless it has passed on this very runtime before."""
+        assert self._loaded
+        with self._training:
+            if not self._loaded.is_proven:
+                _test_once(self._loaded.model, self._cache.note(self._loaded.blob))
+                self._loaded.is_proven = True
 
     def weights(self, blob: Blob, download: Download) -> Tensors:
         assert self._loaded
-        bundle = self._loaded.bundle
+        bundle = self._loaded.model.bundle
         if blob.sha256 == bundle.manifest.files.get(WEIGHTS):
             return bundle.starting_weights
         with self._fetching:
@@ -97,21 +107,19 @@ class Workshop:
         with self._training:
             yield self._loaded.pipeline
 
-    def _load(self, blob: Blob, bundle: Bundle) -> _Loaded:
+    def _assemble(self, blob: Blob, bundle: Bundle) -> _Loaded:
         own = self._equipment
         for name in bundle.manifest.component_types:
             if name not in self._types and f"{name.partition('.')[0]}.*" not in self._types:
                 raise ConfigError(f"the job needs the component type {name!r:.80}; give it to Device in `components`")
         model = CompiledModel(bundle, own.engine)
-        pipeline = Pipeline(model, own.components, own.in_filters, own.out_filters)
-        self._test_once(blob, model)
-        return _Loaded(blob, bundle, pipeline)
+        return _Loaded(blob, model, Pipeline(model, own.components, own.in_filters, own.out_filters))
 
-    def _test_once(self, blob: Blob, model: CompiledModel) -> None:
-        note = self._cache.note(blob)
-        passed = f"passed on {model.runtime}, NumPy {np.__version__}, {platform.machine()}\n".encode()
-        with suppress(OSError):
-            if note.read_bytes() == passed:
-                return
-        run_self_test(model)
-        write_atomically(note, passed)
+
+def _test_once(model: CompiledModel, note: Path) -> None:
+    passed = f"passed on {model.runtime}, NumPy {np.__version__}, {platform.machine()}\n".encode()
+    with suppress(OSError):
+        if note.read_bytes() == passed:
+            return
+    run_self_test(model)
+    write_atomically(note, passed)
