@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -162,3 +163,11 @@ def test_it_trains_only_while_the_app_allows_and_keeps_its_task(relay, device_at
     charging[0] = True
     assert device.step().status == "reported"
     assert upload.unpack(relay.seen("upload")[0].body)[0].outcome == "done"
+
+
+def test_the_app_in_the_manual(job, data, monkeypatch, capsys):
+    manual = (Path(__file__).parents[3] / "docs" / "device.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(data.parent)
+    Path("join.txt").write_text(job.link + "\n")
+    exec(manual.split("```python")[1].split("```")[0], {})
+    assert capsys.readouterr().out == "finished 3\n"

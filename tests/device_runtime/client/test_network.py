@@ -48,12 +48,10 @@ def test_a_proxys_pages_and_cut_connections_are_ridden_out(job, device_at):
 
 
 def test_a_cut_download_carries_on_after_a_restart(relay, device_at):
-    cut = lambda request: replace(relay.forward(request), cut_at=1000)  # noqa: E731
-    ignoring_the_range = lambda request: replace(whole, cut_at=2500)  # noqa: E731
-    relay.spoil("blob", cut)
+    relay.spoil("blob", lambda request: replace(relay.forward(request), cut_at=1000))
     assert device_at(relay.link).step().status == "away"
     whole = relay.forward(relay.seen("blob")[0])
-    relay.spoil("blob", ignoring_the_range)
+    relay.spoil("blob", lambda request: replace(whole, cut_at=2500))  # As a proxy that ignores the range.
     assert steps_until_reported(device_at(relay.link)) == ["away", "reported"]
     assert [request.headers.get("Range") for request in relay.seen("blob")] == [None, "bytes=1000-", "bytes=2500-"]
 
