@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass
 
 from device_runtime.components import registry
-from device_runtime.components.evaluator import evaluate
 from device_runtime.config import TrainConfig, process_train_config
 from device_runtime.engines.model import CompiledModel
 from device_runtime.errors import EdgeError
@@ -19,7 +18,7 @@ from edge_sdk.emulator.fingerprints import identity_of
 from edge_sdk.emulator.observer import Observer
 from edge_sdk.emulator.pool import usable_cores
 from edge_sdk.job import Job, JobError, load_plugins
-from edge_sdk.job.user_code import blamed
+from edge_sdk.scoring import score
 from host.aggregation.versions import Recipe
 from host.coordinator import Federation
 from host.store.identity import JobIdentity
@@ -45,12 +44,7 @@ class Plan:
         return self.identity.federation
 
     def score(self, weights: Tensors) -> dict[str, float] | None:
-        """The metrics of `weights` on the test data, less any that JSON could not carry."""
-        if self.test is None:
-            return None
-        with blamed("evaluating on the test data", "the train config"):
-            metrics = evaluate(self.model, weights, self.test, self.config)
-        return {name: value for name, value in metrics.items() if math.isfinite(value)}
+        return None if self.test is None else score(self.model, self.config, self.test, weights)
 
 
 def prepare(job: Job, observer: Observer) -> Plan:
