@@ -107,9 +107,10 @@ class Database:
 
     def note(self, records: Iterable[RoundRecord], retired: Iterable[str]) -> None:
         """Within a transaction. A record replaces any earlier one of its version."""
-        rows = ((record.version, record.model_dump_json()) for record in records)
-        self._connection.executemany("REPLACE INTO history VALUES (?, ?)", rows)
-        self._connection.executemany("INSERT INTO retired VALUES (?)", ((device,) for device in retired))
+        for record in records:
+            self._connection.execute("REPLACE INTO history VALUES (?, ?)", (record.version, record.model_dump_json()))
+        for device in retired:
+            self._connection.execute("INSERT INTO retired VALUES (?)", (device,))
 
     def amend(self, record: RoundRecord) -> None:
         """Replace a round's record, to add the scores of an evaluation that was not planned."""

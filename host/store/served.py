@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from device_runtime.bundle.archive import Bundle
 from device_runtime.protocol.exchange import Blob
 from device_runtime.schema import Schema
-from device_runtime.tensors import Tensors
+from device_runtime.tensors import Array, Tensors
 from host.coordinator.records import RoundRecord
 from host.coordinator.state import CoordinatorState
 from host.store.database import Database
@@ -81,7 +81,7 @@ class Changes:
     retired: list[str] = field(default_factory=list)
     receipts: dict[str, tuple[str, Outcome]] = field(default_factory=dict)
     """From a device to its ticket and what came of it. It can have no second ticket until these are saved."""
-    totals: Tensors | None = None
+    sum: Array | None = None
     """The round's sum, if that has changed. Nothing may add to it until the commit has ended."""
     records: list[RoundRecord] = field(default_factory=list)
 
@@ -96,7 +96,7 @@ class Member(NamedTuple):
 class Saved(NamedTuple):
     progress: Progress
     weights: Tensors
-    totals: Tensors
+    sum: Array
     updates: dict[str, int]
     """How many have been accepted from each device that has enrolled."""
     revoked: set[str]
@@ -116,7 +116,7 @@ class ServedRun:
         with explaining_faults(folder.path):
             shutil.rmtree(self.spool, ignore_errors=True)
             self.spool.mkdir(parents=True, exist_ok=True)
-            self._sums = SumFiles(folder.path / LIVE, self.bundle.manifest.weights)
+            self._sums = SumFiles(folder.path / LIVE)
             with self._database.reading() as sql:
                 is_new = not sql.execute("SELECT 1 FROM sqlite_master WHERE name = 'progress'").fetchall()
             if is_new:
@@ -148,19 +148,22 @@ class ServedRun:
 
         After an error nobody knows which it was. So `load`, and commit what that gave, before any new sum is written.
         """
-        if changes.totals is not None:
-            progress = progress.replace(sum=self._sums.write(changes.totals, progress.sum))
+        if changes.sum is not None:
+            progress = progress.replace(sum=self._sums.write(changes.sum, progress.sum))
         with self._database.transaction() as sql:
             # The count makes every commit a real write, since SQLite skips one that changes no byte.
             sql.execute("UPDATE progress SET commits = commits + 1, content = ?", (progress.model_dump_json(),))
             for statement, rows in ((_ENROL, changes.enrolled), (_RECEIVE, changes.receipts)):
                 if rows:
                     sql.execute(statement, (json.dumps(rows),))
-            sql.executemany("UPDATE members SET revoked = TRUE WHERE id = ?", zip(changes.revoked))
+            for device in changes.revoked:
+                sql.execute("UPDATE members SET revoked = TRUE WHERE id = ?", (device,))
+            for version in versions.keys() - self.versions.keys():
+                blob = versions[version]
+                sql.execute("INSERT INTO versions VALUES (?, ?, ?)", (version, blob.sha256, blob.size))
+            for version in self.versions.keys() - versions.keys():
+                sql.execute("DELETE FROM versions WHERE version = ?", (version,))
             self._database.note(changes.records, changes.retired)
-            added = [(version, versions[version]) for version in versions.keys() - self.versions.keys()]
-            sql.executemany("INSERT INTO versions VALUES (?, ?, ?)", [(v, b.sha256, b.size) for v, b in added])
-            sql.executemany("DELETE FROM versions WHERE version = ?", zip(self.versions.keys() - versions.keys()))
         before, self.versions = self.versions, dict(versions)
         if self._may_have_strays or before.keys() - versions.keys():
             self.weights.keep_only(versions.values())

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from device_runtime.bundle.manifest import Manifest
 from device_runtime.privacy.ledger import Ledger
 from device_runtime.protocol.messages import Report, Task
@@ -11,6 +13,7 @@ from host.coordinator.records import RoundRecord
 from host.reporting.facts import bytes_per_round
 from host.service.errors import Refused
 from host.service.live.clock import Clock
+from host.service.live.layout import VECTOR
 from host.service.live.roster import Roster
 from host.service.live.settings import JobSettings
 from host.service.live.status import State
@@ -26,7 +29,7 @@ class Books:
         self.federation, self._terms = settings.identity.federation, settings.terms
         self._payload = bytes_per_round(manifest)
         self.progress, self.weights = saved.progress, saved.weights
-        self.total = PartialSum(saved.totals, saved.progress.sum_weight)
+        self.total = PartialSum({VECTOR: saved.sum} if saved.sum.size else {}, saved.progress.sum_weight)
         self.roster = Roster(saved.updates, saved.revoked, saved.revoked | saved.retired)
         self.coordinator = Coordinator(
             self.federation,
@@ -52,6 +55,11 @@ class Books:
     @property
     def is_over(self) -> bool:
         return self.state not in ("running", "paused")
+
+    @property
+    def room(self) -> int:
+        """How many more updates the round can take."""
+        return self.federation.cohort - self.coordinator.tally.updates
 
     @property
     def epsilon(self) -> float | None:
@@ -104,7 +112,7 @@ class Books:
         self.changes.receipts[device], self.is_dirty = (report.ticket, outcome), True
         if outcome == "accepted":
             self.roster.count_update(device)
-            self.changes.totals = self.total.totals
+            self.changes.sum = self.total.totals.get(VECTOR)
             self.amend(bytes_up=self.progress.bytes_up + self._payload["up"])
         elif report.outcome == "declined":
             self.changes.retired.append(device)
@@ -127,8 +135,13 @@ class Books:
         )
         self.changes.records.append(record)
         self.amend(round_began=None if self.is_over else now, bytes_up=0, bytes_down=0)
-        total, self.total, self.changes.totals = self.total, PartialSum(), {}
+        total, self.total, self.changes.sum = self.total, PartialSum(), np.empty(0)
         return total
+
+    def tick(self) -> None:
+        """A deadline has passed."""
+        self.coordinator.tick(self.clock.now())
+        self.is_dirty = True
 
     def give_up_if_exhausted(self) -> None:
         if (deadline := self._patience_ends()) is not None and self.clock.now() >= deadline:

@@ -16,7 +16,6 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -30,12 +29,15 @@ from host.aggregation.versions import Recipe
 from host.service.errors import Refused
 from host.service.live.books import Books
 from host.service.live.intake import Intake
+from host.service.live.layout import VECTOR
 from host.service.live.results import Results
 from host.service.live.settings import JobSettings
 from host.service.logs import log
 from host.store.served import Outcome, ServedRun
 
 RETRY_SECONDS = 0.5
+_GATHERING = 4
+"""While uploads keep coming, a turn goes on folding them for this many times as long as the last commit took."""
 
 T = TypeVar("T")
 Answer = asyncio.Future[Outcome | None]
@@ -68,6 +70,7 @@ class Committer:
         self._saving: set[tuple[str, str]] = set()
         self._wake, self._is_stopping = asyncio.Event(), False
         self._last_fault = ""
+        self._last_commit_seconds = 0.0
         self._thread = ThreadPoolExecutor(1, "edge-commit")
 
     def require_available(self) -> None:
@@ -120,17 +123,22 @@ class Committer:
             self._thread.shutdown()
 
     async def _sleep(self) -> None:
-        with suppress(TimeoutError):
+        try:
             async with asyncio.timeout(self.books.seconds_to_deadline() if self.is_available else 0):
                 await self._wake.wait()
+        except TimeoutError:
+            self.books.tick()
 
     async def _turn(self) -> None:
         if not self.is_available:
             # A commit that failed may yet be on the disk. This turn's has no sum, and settles which files are in use.
             self.books = await self._off_loop(self._load)
-        books = self.books
+        books, began = self.books, time.perf_counter()
         async with self.between_folds:
-            await self._fold_uploads()
+            while self._uploads and books.room:
+                await self._fold_uploads()
+                if time.perf_counter() - began > _GATHERING * self._last_commit_seconds:
+                    break
         versions = dict(self._run.versions)
         if total := books.close_if_ready():
             books.weights, versions[books.coordinator.version] = await self._off_loop(self._advance, total)
@@ -164,7 +172,7 @@ class Committer:
     def _next_batch(self) -> list[tuple[Upload, float]]:
         """With each one's scale. All are sure to count if valid: they fit the round, and no two share a ticket."""
         coordinator = self.books.coordinator
-        room = self.books.federation.cohort - coordinator.tally.updates
+        room = self.books.room
         batch: dict[str, tuple[Upload, float]] = {}
         echoes = []
         while self._uploads and len(batch) < room:
@@ -187,17 +195,18 @@ class Committer:
         reports: list[Report | Refused] = []
         for upload, scale in batch:
             try:
-                report, update = self.intake.read(upload.body, upload.ticket)
+                report, vector = self.intake.read(upload.body, upload.ticket)
             except Refused as refusal:
                 reports.append(refusal.with_traceback(None))
                 continue
-            if report.outcome == "done":
-                total = self._recipe.aggregator.add(total, update, report.examples, scale)
+            if vector is not None:
+                total = self._recipe.aggregator.add(total, {VECTOR: vector}, report.examples, scale)
             reports.append(report)
         return total, reports
 
     def _advance(self, total: PartialSum) -> tuple[Tensors, Blob]:
-        weights = self._recipe.advance(self.books.weights, total)
+        totals = self.intake.layout.split(total.totals[VECTOR]) if total.weight else {}
+        weights = self._recipe.advance(self.books.weights, PartialSum(totals, total.weight))
         return weights, self._run.weights.write(weights)
 
     async def _commit(self, versions: dict[int, Blob]) -> None:
@@ -215,7 +224,8 @@ class Committer:
         self.saved, self.state = progress, state
         del self._results.scored[: len(scored)]
         self.counts.update(["commits", *(outcome for _, outcome in changes.receipts.values())])
-        self.commit_seconds += time.perf_counter() - began
+        self._last_commit_seconds = time.perf_counter() - began
+        self.commit_seconds += self._last_commit_seconds
         if not self.is_available:
             self.is_available = True
             log("recovered", job=progress.id)

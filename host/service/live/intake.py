@@ -1,6 +1,8 @@
 """From the bytes of an upload to an update that may join the sum."""
 
 import json
+import math
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,37 +13,36 @@ from device_runtime.pipeline.gate import MAX_ERROR_TEXT, MAX_STAT_NAME, MAX_STAT
 from device_runtime.protocol import upload
 from device_runtime.protocol.messages import Report
 from device_runtime.schema import explain
-from device_runtime.tensors import Tensors, size_in_bytes
-from host.aggregation.validation import InvalidUpdate, Validator
-from host.reporting.facts import bytes_per_round
+from device_runtime.tensors import Array, Tensors, size_in_bytes
+from host.aggregation.validation import MAX_EXAMPLES, InvalidUpdate, Validator
 from host.service.errors import Refused
+from host.service.live.layout import Layout
 
 _LENGTH_BYTES = 8
 _MAX_REPORT_BYTES = 80 << 10  # The longest that the limits allow, with every character escaped twice over.
-_ENTRY_BYTES = 256  # For a tensor's dtype, shape and offsets in the header.
 
 
 class Intake:
     """For one thread. An update is valid until the next `read`, since all files are read into one buffer."""
 
     def __init__(self, manifest: Manifest, *, is_private: bool) -> None:
-        names = [spec.name for spec in manifest.weights if spec.is_uploaded]
-        self._max_header_bytes = _MAX_REPORT_BYTES + sum(len(json.dumps(name)) + _ENTRY_BYTES for name in names)
-        self.max_bytes = _LENGTH_BYTES + self._max_header_bytes + bytes_per_round(manifest)["up"]
+        self.layout = Layout(manifest.weights)
+        self._max_header_bytes = _MAX_REPORT_BYTES + 2 * len(json.dumps(self.layout.header))
+        self.max_bytes = _LENGTH_BYTES + self._max_header_bytes + 4 * self.layout.size
         self._buffer = np.empty(self.max_bytes + 1, np.uint8).data
         self._validator, self._is_private = Validator(manifest.weights), is_private
 
-    def read(self, body: Path | bytes, ticket: str) -> tuple[Report, Tensors]:
+    def read(self, body: Path | bytes, ticket: str) -> tuple[Report, Array | None]:
+        """The report, and the update as a vector if there is one."""
         content = self._load(body) if isinstance(body, Path) else body
         if len(content) > self.max_bytes:
             raise Refused("too_large", f"an upload for this job takes at most {self.max_bytes:,} bytes")
         try:
-            report, update = self._unpack(content)
+            report, vector = self._as_usual(content) or self._tensor_by_tensor(content)
             self._check_report(report, ticket)
-            self._check_update(report, update)
         except InvalidUpdate as error:
             raise Refused("bad_update", f"this device's upload was left out: {error}") from None
-        return report, update
+        return report, vector
 
     def _load(self, path: Path) -> memoryview:
         try:
@@ -49,6 +50,30 @@ class Intake:
                 return self._buffer[: file.readinto(self._buffer)]
         except OSError as error:
             raise Refused("unavailable", f"the host lost the upload ({error.strerror}); send it again", 1.0) from None
+
+    def _as_usual(self, content: bytes | memoryview) -> tuple[Report, Array] | None:
+        """A valid update that is laid out as the vector already. Anything else is for the other reader to explain."""
+        start = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
+        if len(content) != start + 4 * self.layout.size:
+            return None
+        with suppress(AttributeError, KeyError, RecursionError, TypeError, ValueError):
+            header = json.loads(bytes(content[_LENGTH_BYTES:start]))
+            report = Report.model_validate_json(header.pop("__metadata__")["report"])
+            if header == self.layout.header and report.outcome == "done" and (report.examples or 0) <= MAX_EXAMPLES:
+                vector = np.frombuffer(content, "<f4", offset=start)
+                return (report, vector) if _has_finite_norm(vector) else None
+        return None
+
+    def _tensor_by_tensor(self, content: bytes | memoryview) -> tuple[Report, Array | None]:
+        report, update = self._unpack(content)
+        if report.outcome != "done":
+            if update:
+                raise InvalidUpdate(f"it has tensors, although its outcome is {report.outcome!r}")
+            return report, None
+        self._validator.check(update, report.examples)
+        if not _has_finite_norm(vector := self.layout.join(update)):
+            raise InvalidUpdate("its update has a norm past 1e19")
+        return report, vector
 
     def _unpack(self, content: bytes | memoryview) -> tuple[Report, Tensors]:
         header_bytes = int.from_bytes(content[:_LENGTH_BYTES], "little")
@@ -74,14 +99,8 @@ class Intake:
         if self._is_private and report.examples is not None:
             raise InvalidUpdate("it has a count of examples, which a private job withholds")
 
-    def _check_update(self, report: Report, update: Tensors) -> None:
-        if report.outcome != "done":
-            if update:
-                raise InvalidUpdate(f"it has tensors, although its outcome is {report.outcome!r}")
-            return
-        self._validator.check(update, report.examples)
-        # Finite is not enough. A few values near the top of float32 would overflow the model and so end the job.
-        with np.errstate(over="ignore"):
-            for name, tensor in update.items():
-                if np.vdot(tensor, tensor) == np.inf:
-                    raise InvalidUpdate(f"its update to {name!r} has a norm past 1e19")
+
+def _has_finite_norm(vector: Array) -> bool:
+    """Finite values are not enough: a few near the top of float32 would overflow the model, and so end the job."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        return math.isfinite(np.vdot(vector, vector))

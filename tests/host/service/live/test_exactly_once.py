@@ -171,7 +171,7 @@ async def test_a_write_that_the_system_cuts_short_is_never_acknowledged(tmp_path
 
 
 async def test_spooled_uploads_are_folded_without_any_memory_of_their_size(tmp_path):
-    shapes, size = {"w": (1 << 21,)}, 8 << 20
+    shapes, size = {"w": (1 << 10, 1 << 11), "é": (2,), "Z": (0, 3), "b": ()}, 8 << 20
     async with serving(tmp_path, shapes=shapes, devices_per_round=8) as job:
         first, *middle, last = await at_work(job, 8)
         await send(job, first, 1, shapes)

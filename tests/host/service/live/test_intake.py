@@ -71,6 +71,29 @@ async def test_a_bad_upload_is_refused_as_the_devices_fault_and_changes_nothing(
         assert (value_of(job, 1), job.history()[0].failed) == (3, 0)
 
 
+async def test_tensors_may_lie_in_any_order_as_another_language_might_write_them(tmp_path):
+    update = {"w": np.arange(12, dtype=np.float32).reshape(3, 4), "b": np.array(-1, np.float32)}
+    async with serving(tmp_path, devices_per_round=2) as job:
+        first, (device, ticket) = await at_work(job, 2)
+        header = {
+            "w": {"dtype": "F32", "shape": [3, 4], "data_offsets": [0, 48]},
+            "b": {"dtype": "F32", "shape": [], "data_offsets": [48, 52]},
+            "__metadata__": {"report": json.dumps({"ticket": ticket, "outcome": "done"})},
+        }
+        await job.submit(device, ticket, with_header(header) + update["w"].tobytes() + update["b"].tobytes())
+        await send(job, first, update)
+        np.testing.assert_equal(tensors.decode(job.weights_of(1).read_bytes()), update)
+
+
+async def test_a_round_of_devices_without_examples_leaves_the_model_as_it_was(tmp_path):
+    async with serving(tmp_path, devices_per_round=2) as job:
+        first, second = await at_work(job, 2)
+        await send(job, first, 5, examples=0)
+    async with serving(tmp_path, devices_per_round=2) as job:
+        await send(job, second, 5, examples=0)
+        assert value_of(job, 1) == 0
+
+
 async def test_a_foreign_or_invented_ticket_is_refused_before_its_body(tmp_path):
     (tmp_path / "other").mkdir()
     async with serving(tmp_path) as job, serving(tmp_path / "other") as other:

@@ -38,9 +38,10 @@ from tests.support.live import (
 class Time:
     """The job's only source of it, moved by hand. Its timer still fires, as long as the timeouts are short."""
 
-    now = 0.0
+    now, readings = 0.0, 0
 
     def monotonic(self):
+        self.readings += 1
         return self.now
 
 
@@ -148,6 +149,16 @@ async def test_time_alone_closes_a_round(tmp_path, time):
         assert (value_of(job, 1), job.history()[0].failed) == (5, 1)
         with refused("stale_ticket"):
             await send(job, lost, 1)
+
+
+async def test_time_alone_frees_the_place_of_a_lost_device_and_then_the_host_rests(tmp_path, time):
+    async with serving(tmp_path, round_timeout=0.02) as job:
+        await at_work(job, 1)
+        time.now += 1
+        await until(lambda: not job.status().working)
+        readings = time.readings
+        await asyncio.sleep(0.05)
+        assert time.readings == readings
 
 
 async def test_the_clock_stops_while_the_host_is_down_or_paused(tmp_path, time):
