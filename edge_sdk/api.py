@@ -193,7 +193,7 @@ def load(
 
 
 def _result(folder: Path, summary: RunSummary) -> RunResult:
-    from host.store.folder import HISTORY, MODEL
+    from host.store.names import HISTORY, MODEL
 
     history = [json.loads(line) for line in (folder / HISTORY).read_bytes().splitlines()]
     return RunResult(**summary.model_dump(), folder=folder, history=history, _model=(folder / MODEL).read_bytes())

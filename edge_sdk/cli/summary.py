@@ -32,7 +32,7 @@ def how_to_resume(*, overwrite: bool) -> str:
 
 def _rows(result: RunResult) -> Iterator[tuple[str, str]]:
     from host.reporting import figures
-    from host.store.folder import MODEL, REPORT
+    from host.store.names import MODEL, REPORT
 
     yield "Run", figures.ending(result.stopped, result.rounds)
     if result.metrics:

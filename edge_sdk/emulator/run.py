@@ -19,7 +19,8 @@ from host.coordinator.records import PrivacySpent, RunSummary, Stopped
 from host.reporting import write_report
 from host.reporting.pipeline import describe_pipeline
 from host.store.database import Checkpoint
-from host.store.folder import REPORT, RunFolder, check_destination
+from host.store.folder import RunFolder, check_destination
+from host.store.names import REPORT
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from device_runtime.errors import EdgeError
 from host.service.access import ADDRESS, ADMIN_TOKEN, CERTIFICATE
-from host.store.folder import DATABASE, check_destination
+from host.store.folder import check_destination
 from host.store.lock import locked
+from host.store.names import DATABASE
 
 _MOST_BYTES = 100
 _UNSAFE = re.compile(r"[^\w .,+()-]+|^[. -]+|[. ]+$")

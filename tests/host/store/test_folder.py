@@ -11,7 +11,8 @@ from edge_sdk.emulator.preparation import prepare
 from edge_sdk.job import load_job
 from host.coordinator.records import RoundRecord
 from host.store.database import Checkpoint
-from host.store.folder import DATABASE, RunFolder
+from host.store.folder import RunFolder
+from host.store.names import DATABASE
 from tests.support.fleets import RAISES, After, emulate, examples, history_in, model_in, train_config, write_job
 
 
