@@ -37,7 +37,7 @@ class Network:
             raise EdgeError("--tls-cert, --self-signed and --plain-http exclude each other; keep one")
         if self.public_url is None:
             return
-        if not _URL.fullmatch(self.public_url):
+        if not _is_url(self.public_url):
             raise EdgeError(f"--public-url should be like https://edge.example.org, not {self.public_url!r:.80}")
         url = urlsplit(self.public_url)
         if url.scheme == "http" and (self.uses_tls or not (self.plain_http or _is_loopback(url.hostname or ""))):
@@ -80,6 +80,13 @@ class Network:
                 ) from None
             reason = os.strerror(error.errno or 0)
             raise EdgeError(f"cannot listen on {self.host}, port {port}: {reason}; change --host or --port") from None
+
+
+def _is_url(text: str) -> bool:
+    try:
+        return bool(_URL.fullmatch(text)) and urlsplit(text).port != 0
+    except ValueError:
+        return False
 
 
 def _is_loopback(host: str) -> bool:

@@ -1,0 +1,57 @@
+"""Requests made up from the OpenAPI document, fitting it and not, never meet a fault of the host's."""
+
+import pytest
+import schemathesis
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from schemathesis.checks import not_a_server_error
+from schemathesis.specs.openapi.checks import response_schema_conformance, status_code_conformance
+
+from device_runtime.protocol.exchange import Refusal
+from tests.support.service import serving
+
+CHECKS = [not_a_server_error, status_code_conformance, response_schema_conformance]
+
+
+@pytest.mark.parametrize("has_tokens", [True, False])
+def test_no_request_gets_a_5xx(tmp_path, monkeypatch, has_tokens):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving(tmp_path) as peer:
+        credential, ticket = peer.at_work()
+        weights = peer.check_in(credential).json["weights"]
+        real = {"job": peer.link.job, "ticket": ticket, "sha256": weights["sha256"], "version": 0}
+        tokens = {"credential": credential, "link": peer.link.token, "admin": peer.admin_token}
+        schema = schemathesis.openapi.from_url(f"{peer.link.base}/openapi.json")
+        operations = [found.ok() for found in schema.get_all_operations()]
+        # These two would shut the others out.
+        operations.sort(key=lambda operation: operation.path.endswith(("cancel", "rotate-link")))
+        codes = {}
+        for operation in operations:
+            [scheme] = operation.definition.raw.get("security", [[None]])[0]
+            token = tokens.get(scheme) if has_tokens else None
+            codes[operation.definition.raw["operationId"]] = fuzz(operation, real, token)
+    assert len(codes) == 16
+    if has_tokens:
+        assert all("ok" in seen for name, seen in codes.items() if name not in ("upload", "enrol", "revoke")), codes
+        assert "bad_update" in codes["upload"]
+        assert "incapable" in codes["enrol"]
+    else:
+        assert {name for name, seen in codes.items() if "ok" in seen} == {"health", "metrics", "how_to_join"}
+
+
+def fuzz(operation, real, token):
+    """The outcomes that were seen. Made-up ids alone would get no further than the first check."""
+    seen = set()
+    cases = st.one_of(operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode)
+
+    @settings(max_examples=20 if token else 10)
+    @given(cases, st.sampled_from([real, {"job": real["job"]}, {}]))
+    def check(case, known):
+        case.path_parameters = {name: known.get(name, value) for name, value in (case.path_parameters or {}).items()}
+        response = case.call(headers={"Authorization": f"Bearer {token}"} if token else None)
+        case.validate_response(response, checks=CHECKS)
+        seen.add("ok" if response.status_code < 400 else Refusal.model_validate_json(response.content).code)
+
+    check()
+    return seen
