@@ -122,7 +122,7 @@ class Obstacle:
         def call(*args, **kwargs):
             self.calls += 1
             self._reached.set()
-            assert self._open.wait(60)
+            assert self._open.wait(20)
             if self.error and not self.is_after:
                 raise self.error
             result = real(*args, **kwargs)
