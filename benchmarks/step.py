@@ -15,7 +15,6 @@ from pathlib import Path
 
 import models
 import numpy as np
-import onnxruntime
 import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from torch import nn
@@ -23,6 +22,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from device_runtime.bundle.manifest import Feature
 from device_runtime.engines import ENGINES
+from device_runtime.engines import onnx as onnx_engine
 from device_runtime.engines.model import CompiledModel
 from device_runtime.pipeline.interfaces import Batch
 from exporters import ir
@@ -100,15 +100,13 @@ def median_seconds(contenders):
 
 def matrix_peak():
     """The most floating-point operations a second that PyTorch or ONNX Runtime reaches on a product of any shape."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
     rates = []
     for rows, inner, columns in (1024, 1024, 1024), (1280, 576, 64), (256, 256, 256):
         a, b = torch.randn(rows, inner), torch.randn(inner, columns)
         left, right = ir.placeholder("a", (ir.BATCH, inner), "float32"), ir.placeholder("b", b.shape, "float32")
         program = onnx.emit(ir.Graph((left, right), (ir.matmul(left, right),)), rows)
-        session, feed = onnxruntime.InferenceSession(program, options), {"a": a.numpy(), "b": b.numpy()}
-        seconds = median_seconds({"torch": lambda a=a, b=b: a @ b, "onnx": lambda s=session, f=feed: s.run(None, f)})
+        session, feed = onnx_engine.load(program), [a.numpy(), b.numpy()]
+        seconds = median_seconds({"torch": lambda a=a, b=b: a @ b, "onnx": lambda s=session, f=feed: s.run(f)})
         rates.append(2 * rows * inner * columns / min(seconds.values()))
     return max(rates)
 

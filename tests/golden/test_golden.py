@@ -1,0 +1,60 @@
+"""What an earlier release stored opens whole in this one."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+import edge_sdk
+from device_runtime.bundle.archive import Bundle
+from device_runtime.bundle.self_test import run_self_test
+from device_runtime.engines import onnx
+from device_runtime.engines.model import CompiledModel
+from device_runtime.privacy.accounting import epsilon_for, mu_for
+from tests.golden.job.model import build
+from tests.golden.make import HERE, JOB, serving
+
+
+@pytest.fixture(params=sorted(bundle.parent.name for bundle in HERE.glob("*/job.edge")))
+def stored(request, tmp_path):
+    return shutil.copytree(HERE / request.param, tmp_path / "stored")
+
+
+def history_of(run):
+    return [json.loads(line) for line in (run / "history.jsonl").read_bytes().splitlines()]
+
+
+@pytest.mark.parametrize("engine", ["onnx", "executorch"])
+def test_a_bundle_still_trains_as_pytorch_did(stored, engine):
+    bundle = Bundle(stored / "job.edge")
+    run_self_test(CompiledModel(bundle, engine))
+    assert bundle.manifest.classes == ("left", "right")
+
+
+@pytest.mark.parametrize("run", ["emulated", "served"])
+def test_a_run_exports_the_model_that_it_saved(stored, run):
+    model, x = build().eval(), torch.linspace(-1, 1, 6).reshape(3, 2)
+    model.load_state_dict(safetensors.torch.load_file(stored / run / "model.safetensors"))
+    edge_sdk.export(stored / run, stored / "model.onnx", format="onnx")
+    (scores,) = onnx.load((stored / "model.onnx").read_bytes()).run([x.numpy()])
+    np.testing.assert_allclose(scores, model(x).detach(), atol=1e-5)
+
+
+def test_an_emulated_run_resumes_to_the_model_of_an_unbroken_one(stored):
+    before, longer = history_of(stored / "emulated"), {"federation": {"rounds": 4}, "progress": False}
+    resumed, unbroken = (edge_sdk.emulate(JOB, stored / name, **longer) for name in ("emulated", "new"))
+    assert all(old.items() <= new.items() for old, new in zip(before, resumed.history[:2], strict=True))
+    assert resumed.privacy == unbroken.privacy
+    torch.testing.assert_close(resumed.weights, unbroken.weights, rtol=0, atol=1e-3)
+
+
+def test_a_served_run_and_its_devices_carry_on_in_mid_round_with_the_budget_that_was_spent(stored):
+    with serving(stored, 3, ["first", "second"]) as processes:
+        host, first, second = (json.loads(process.communicate(timeout=60)[0]) for process in processes)
+    assert (host["updates"], first["updates"], second["updates"]) == (6, 1, 2)
+    three_of_ten = pytest.approx(epsilon_for(mu_for(8, 1e-6) * 0.3**0.5, 1e-6), rel=1e-4)
+    # The host counts by device, so its figure is right only if it knew them again.
+    assert [each["privacy"]["epsilon"] for each in (host, first, second)] == [three_of_ten] * 3
