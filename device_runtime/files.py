@@ -1,13 +1,16 @@
 """Writing files so that a crash leaves the old one or the new one, never half of either."""
 
+import errno
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from device_runtime.errors import EdgeError
+
+_CANNOT_ASK = (errno.EACCES, errno.EBADF, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EROFS)
 
 
 @contextmanager
@@ -32,12 +35,15 @@ def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
 
 def sync_folder(folder: Path) -> None:
     """Make the names in `folder` survive a power cut. Windows, and some file systems, offer no way to ask."""
-    with suppress(OSError):
+    try:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_ASK:
+            raise
 
 
 def write_atomically(path: Path, content: bytes, *, private: bool = False) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from device_runtime.bundle.archive import Bundle
+from device_runtime.files import sync_folder
 from device_runtime.protocol.exchange import Blob
 from device_runtime.schema import Schema
 from device_runtime.tensors import Array, Tensors
@@ -19,7 +20,7 @@ from host.store.errors import explaining_faults
 from host.store.folder import RunFolder
 from host.store.names import BUNDLE, DATABASE, LIVE
 from host.store.sums import SumFiles, SumStamp
-from host.store.versions import WeightFiles, kept_versions, sync_folder
+from host.store.versions import WeightFiles, kept_versions
 
 RECEIPTS_PER_DEVICE = 16
 """A device sends one report until it is answered, so it can only be waiting for its last. The rest are for echoes."""
@@ -115,7 +116,7 @@ class ServedRun:
         self.spool = folder.path / LIVE / "spool"
         with explaining_faults(folder.path):
             shutil.rmtree(self.spool, ignore_errors=True)
-            self.spool.mkdir(parents=True, exist_ok=True)
+            self.spool.mkdir(0o700, parents=True, exist_ok=True)
             self._sums = SumFiles(folder.path / LIVE)
             with self._database.reading() as sql:
                 is_new = not sql.execute("SELECT 1 FROM sqlite_master WHERE name = 'progress'").fetchall()

@@ -26,7 +26,7 @@ class SumFiles:
     def __init__(self, folder: Path) -> None:
         self._paths = folder / "sum.0", folder / "sum.1"
         for path in self._paths:
-            path.touch()
+            path.touch(0o600)  # Early in a round, the sum is one device's update.
 
     def write(self, vector: Array, last: SumStamp) -> SumStamp:
         """Put `vector` on disk beside the sum that `last` stands for."""

@@ -1,7 +1,6 @@
 """A served run's weights: a file for each version that is kept, named by its SHA-256 and never changed."""
 
 import hashlib
-import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -26,7 +25,6 @@ class WeightFiles:
         content = tensors.encode(weights)
         blob = Blob(sha256=hashlib.sha256(content).hexdigest(), size=len(content))
         write_atomically(self.path(blob), content)
-        sync_folder(self._folder)
         return blob
 
     def read(self, blob: Blob) -> Tensors:
@@ -50,13 +48,3 @@ def kept_versions(database: Database) -> dict[int, Blob]:
     with database.reading() as sql:
         rows = sql.execute("SELECT version, sha256, size FROM versions ORDER BY version")
         return {version: Blob(sha256=sha256, size=size) for version, sha256, size in rows}
-
-
-def sync_folder(path: Path) -> None:
-    """Make the names in a folder survive a power cut. Windows cannot open a folder to do so."""
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from device_runtime import files
 from host.service.errors import Refused
 from host.service.live.intake import Intake
 from host.store import sums, versions
@@ -58,7 +59,7 @@ STEPS = {
 }
 CLOSING_STEPS = {
     "before the weights are written": (versions.WeightFiles, "write", False, FULL),
-    "while their name is synced": (versions, "sync_folder", True, FULL),
+    "while their name is synced": (files, "sync_folder", True, FULL),
 }
 
 
