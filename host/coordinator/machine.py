@@ -12,6 +12,7 @@ No tensor passes through here. The driver validates an update, asks `receive` wh
 do. As soon as the round `is_ready`, it calls `close`, and saves the new version before it hands out another task.
 """
 
+import math
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from copy import deepcopy
@@ -179,13 +180,18 @@ class Coordinator:
         while self._rests and next(iter(self._rests.values())).until <= now:
             self._rests.popitem(last=False)
 
-    def is_ready(self, now: float) -> bool:
-        """Whether the updates so far make a version. Short of `min_updates`, a round outlasts its deadline."""
-        return self.tally.updates >= self._policy.updates_needed(now)
+    def is_ready(self, now: float, *, fleet: int | None = None) -> bool:
+        """Whether the updates so far make a version. Short of `min_updates`, a round outlasts its deadline.
 
-    def close(self, now: float) -> Tally:
+        A driver that expects no newcomer may say how large the `fleet` is. Once all of it has answered, to wait for
+        the deadline would change nothing.
+        """
+        have_all_answered = fleet is not None and not self._open and self.tally.updates >= fleet
+        return self.tally.updates >= self._policy.updates_needed(math.inf if have_all_answered else now)
+
+    def close(self, now: float, *, fleet: int | None = None) -> Tally:
         """End a round that `is_ready`, and begin the next. Work that can no longer count is late."""
-        if not self.is_ready(now):
+        if not self.is_ready(now, fleet=fleet):
             raise RuntimeError(f"round {self.version + 1} cannot close with {self.tally.updates} updates")
         self.tick(now)
         self.version += 1

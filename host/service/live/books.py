@@ -20,6 +20,8 @@ from host.service.live.status import State
 from host.store.served import Changes, Outcome, Progress, Saved
 
 MAX_STATS_PER_ROUND = 256
+LEAST_PATIENCE = 10.0
+"""Seconds that a job waits for new devices once spent budgets have left it too few. An older job waits longer."""
 
 
 class Books:
@@ -84,6 +86,7 @@ class Books:
 
     def check_in(self, device: str) -> tuple[Task | NoTask, bool]:
         """Also says whether the task is a new one."""
+        self.roster.unheard.discard(device)
         if (state := self.state) != "running":
             return NoTask.WAIT if state == "paused" else NoTask.FINISHED, False
         now = self.clock.now()
@@ -122,9 +125,10 @@ class Books:
     def close_if_ready(self) -> PartialSum | None:
         """The closed round's sum. The weights that it leads to must be in place before the next commit."""
         now, progress = self.clock.now(), self.progress
-        if self.is_over or not self.coordinator.is_ready(now):
+        fleet = self._final_fleet(now)
+        if self.is_over or not self.coordinator.is_ready(now, fleet=fleet):
             return None
-        tally = self.coordinator.close(now)
+        tally = self.coordinator.close(now, fleet=fleet)
         record = RoundRecord.of(
             self.coordinator.version,
             tally,
@@ -144,7 +148,7 @@ class Books:
         self.is_dirty = True
 
     def give_up_if_exhausted(self) -> None:
-        if (deadline := self._patience_ends()) is not None and self.clock.now() >= deadline:
+        if self._is_too_few(self._final_fleet(self.clock.now())):
             self._is_exhausted = self.is_dirty = True
 
     def seconds_to_deadline(self) -> float | None:
@@ -152,9 +156,11 @@ class Books:
         if self.state != "running":
             return None
         now = self.clock.now()
-        if self.coordinator.is_ready(now):
+        fleet = self._final_fleet(now)
+        if self._is_too_few(fleet) or self.coordinator.is_ready(now, fleet=fleet):
             return 0.0
-        moments = [each for each in (self.coordinator.next_deadline(), self._patience_ends()) if each is not None]
+        patience = self._patience_ends() if fleet is None else None
+        moments = [each for each in (self.coordinator.next_deadline(), patience) if each is not None]
         return max(min(moments) - now, 0.0) if moments else None
 
     def snapshot(self) -> tuple[Progress, Changes]:
@@ -166,12 +172,23 @@ class Books:
 
     def _lose(self, device: str) -> None:
         self.roster.gone.add(device)
+        self.roster.unheard.discard(device)
         self._quiet_since, self.is_dirty = self.clock.now(), True
 
     def _patience_ends(self) -> float | None:
-        """Set while spent budgets have left too few devices for another version, and only a new one could help."""
-        is_stuck = self._terms and self.coordinator.retired and self.roster.active < self.federation.min_updates
-        return self._quiet_since + self.federation.round_timeout if is_stuck and not self.is_over else None
+        """Set while spent budgets have left too few devices for a full round, and only a new one could help."""
+        is_short = self._terms and self.coordinator.retired and self.roster.willing < self.federation.cohort
+        if self.is_over or not is_short:
+            return None
+        return self._quiet_since + min(self.federation.round_timeout, max(LEAST_PATIENCE, self._quiet_since / 10))
+
+    def _final_fleet(self, now: float) -> int | None:
+        """How many devices are left, once the job has stopped waiting for more."""
+        deadline = self._patience_ends()
+        return self.roster.willing if deadline is not None and now >= deadline else None
+
+    def _is_too_few(self, fleet: int | None) -> bool:
+        return fleet is not None and fleet < self.federation.min_updates
 
     def _without_new_stats(self, report: Report) -> Report:
         """Devices that invent names must not swell the history, nor get an honest update refused."""

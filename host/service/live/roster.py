@@ -35,10 +35,16 @@ class Roster:
 
     def __post_init__(self) -> None:
         self.most_updates = max(self.updates.values(), default=0)
+        self.unheard = {device for device, count in self.updates.items() if not count} - self.gone
+        """Enrolled, but yet to ask for work. One whose data or link turned out unfit never will."""
 
     @property
     def active(self) -> int:
         return len(self.updates) - len(self.gone)
+
+    @property
+    def willing(self) -> int:
+        return self.active - len(self.unheard)
 
     def require(self, device: str) -> None:
         if device not in self.updates:
@@ -50,7 +56,9 @@ class Roster:
         if len(self.updates) >= MAX_DEVICES:
             raise Refused("too_many", f"this job has reached the limit of {MAX_DEVICES:,} devices")
         self.updates[device] = 0
+        self.unheard.add(device)
 
     def count_update(self, device: str) -> None:
+        self.unheard.discard(device)
         self.updates[device] += 1
         self.most_updates = max(self.most_updates, self.updates[device])

@@ -215,7 +215,8 @@ async def test_who_gets_in(tmp_path, monkeypatch):
         identity = job.id, await job.rotate_token()
     stored = b"".join(path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file())
     assert welcome.device.encode() in stored and member.credential.encode() not in stored
-    assert sys.platform == "win32" or (tmp_path / "run" / DATABASE).stat().st_mode & 0o077 == 0
+    for name in (DATABASE, f"{LIVE}/sum.0", f"{LIVE}/sum.1", f"{LIVE}/spool"):
+        assert sys.platform == "win32" or (tmp_path / "run" / name).stat().st_mode & 0o077 == 0
 
     async with serving(tmp_path, devices_per_round=1) as job:
         assert (job.id, job.token) == identity
@@ -257,6 +258,29 @@ async def test_a_private_job_counts_epsilon_by_device_and_stops_once_nobody_has_
         await asyncio.gather(job.finished(), job.everyone_told())
         assert [device.state for device in job.devices()] == ["retired"] * 3
     assert (job.summary().stopped, job.summary().privacy.epsilon) == ("privacy_budget", pytest.approx(4))
+
+
+@pytest.mark.parametrize(("age", "patience"), [(0, 10), (500, 50), (100_000, 600)])
+async def test_spent_budgets_do_not_leave_a_job_waiting_out_every_deadline(tmp_path, time, age, patience):
+    async def after(seconds):
+        time.now += seconds
+        await job.resume()  # Its timer runs on real time.
+        return job.status().version, job.status().state
+
+    async with serving(tmp_path, terms=settle_terms(1, None, 4, 1e-5, 2), round_timeout=600) as job:
+        spent, _never_checks_in, *others = await enrol(job, 4)
+        time.now += age
+        await play(job, [spent], {}, outcome="declined")
+        await play(job, others, 3)
+        assert await after(patience - 1) == (0, "running")
+        assert await after(1) == (1, "running")
+        await play(job, others[:1], 3)
+        assert await after(1) == (1, "running")
+        await play(job, others[1:], 6)
+        assert value_of(job, 2) == (3 + 3) / 3 + (3 + 6) / 3
+        await play(job, others, {}, outcome="declined")
+        assert await after(patience - 1) == (2, "running")
+        assert await after(patience / 5) == (2, "privacy_budget")
 
 
 async def test_a_version_that_would_overflow_ends_the_job_with_the_last_good_one(tmp_path):
