@@ -25,6 +25,7 @@ from host.service.tls import load_certificate, make_certificate
 
 FAREWELL_SECONDS = 10.0
 """How long a service whose jobs have ended waits for its devices to hear of it."""
+STALL_SECONDS = 15.0
 
 
 class Offer(NamedTuple):
@@ -144,9 +145,25 @@ async def _see_out(jobs: Sequence[LiveJob]) -> None:
 
 
 async def _follow(job: LiveJob) -> None:
+    watching = asyncio.create_task(_log_stalls(job))
     try:
         await job.finished()
     except Exception as error:
         log("failed", logging.ERROR, job=job.id, reason=masked(str(error)))
         raise
+    finally:
+        watching.cancel()
     log("ended", job=job.id, **job.status().model_dump(include={"state", "version", "updates", "metrics", "epsilon"}))
+
+
+async def _log_stalls(job: LiveJob) -> None:
+    """A round that is short of devices would otherwise wait out its deadline in silence."""
+    before, logged = job.status().version, None
+    while True:
+        await asyncio.sleep(STALL_SECONDS)
+        status = job.status()
+        facts = status.model_dump(include={"version", "enrolled", "retired", "working", "buffered"})
+        if status.state == "running" and status.version == before and facts != logged:
+            log("waiting for updates", logging.INFO, job=job.id, **facts, **job.round_settings)
+            logged = facts
+        before = status.version

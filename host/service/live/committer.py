@@ -32,7 +32,7 @@ from host.service.live.intake import Intake
 from host.service.live.layout import VECTOR
 from host.service.live.results import Results
 from host.service.live.settings import JobSettings
-from host.service.logs import log
+from host.service.logs import log, masked
 from host.store.served import Outcome, ServedRun
 
 RETRY_SECONDS = 0.5
@@ -70,6 +70,7 @@ class Committer:
         self._saving: set[tuple[str, str]] = set()
         self._wake, self._is_stopping = asyncio.Event(), False
         self._last_fault = ""
+        self._failure_logged_at: int | None = None
         self._last_commit_seconds = 0.0
         self._thread = ThreadPoolExecutor(1, "edge-commit")
 
@@ -166,8 +167,15 @@ class Committer:
                 if isinstance(report, Report):
                     self._waiting.append((upload.answer, books.receive(upload.device, report)))
                     self._saving.add((upload.device, upload.ticket))
+                    self._log_failure(upload.device, report)
                 else:
                     _refuse(upload.answer, report)
+
+    def _log_failure(self, device: str, report: Report) -> None:
+        """One a round, since a fault of the job itself fails every task."""
+        if report.outcome == "failed" and self._failure_logged_at != (version := self.books.coordinator.version):
+            self._failure_logged_at = version
+            log("task failed", logging.WARNING, job=self.saved.id, device=device, reason=masked(report.error or ""))
 
     def _next_batch(self) -> list[tuple[Upload, float]]:
         """With each one's scale. All are sure to count if valid: they fit the round, and no two share a ticket."""

@@ -46,6 +46,8 @@ class LiveJob:
         self.bundle, self.signer = run.bundle_blob, run.bundle.signer
         """On a resume these are the run's own, which devices have pinned, and not those of the bundle given."""
         self.max_upload_bytes, self.spool = self._committer.intake.max_bytes, run.spool
+        federation = settings.identity.federation
+        self.round_settings = {"devices_per_round": federation.cohort, "round_timeout": federation.round_timeout}
         self._working = asyncio.create_task(self._committer.work())
         self._following = asyncio.create_task(results.follow(self._committer.wake))
         self._ending = asyncio.create_task(self._see_to_the_end())

@@ -11,7 +11,8 @@ from device_runtime.protocol.link import JoinLink
 from host.service.admin_client import AdminClient
 from host.service.logs import logging_to
 from tests.support.commands import call
-from tests.support.live import enrolment
+from tests.support.hosting import eventually
+from tests.support.live import body, enrolment
 from tests.support.service import serving
 
 
@@ -112,3 +113,17 @@ def test_a_flood_of_refusals_is_counted_but_not_all_logged(tmp_path, monkeypatch
         assert {peer.check_in(None).status for _ in range(10)} == {401}
         assert peer.metric('edge_refusals_total{code="bad_token"}') == 10
     assert stream.getvalue().count('"refused"') == 3
+
+
+def test_the_log_says_why_a_round_stands_still(tmp_path, monkeypatch):
+    monkeypatch.setattr("host.service.server.STALL_SECONDS", 0.01)
+    with logging_to(stream := io.StringIO()), serving(tmp_path) as peer:
+        for credential, ticket in [peer.at_work(), peer.at_work()]:
+            assert peer.upload(credential, ticket, body(ticket, {}, outcome="failed", error=f"no disk: {ticket}")).json
+        assert peer.send(*peer.at_work(), 1).json
+        eventually(lambda: '"buffered": 1' in stream.getvalue())
+    lines = [json.loads(line) for line in stream.getvalue().splitlines()]
+    [failure] = [line["reason"] for line in lines if line["event"] == "task failed"]
+    assert failure.startswith("no disk") and failure.endswith("[masked]")
+    [stall] = [line for line in lines if line.get("buffered")]
+    assert (stall["event"], stall["enrolled"], stall["devices_per_round"]) == ("waiting for updates", 3, 3)
