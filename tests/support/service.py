@@ -4,7 +4,6 @@ import http.client
 import json
 import socket
 import ssl
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from typing import NamedTuple
@@ -20,15 +19,8 @@ from host.service.live import JobSettings
 from host.service.network import Network
 from host.service.server import Offer, Server
 from host.store.identity import JobIdentity
+from tests.support.hosting import eventually
 from tests.support.live import SHAPES, bare_bundle, body, enrolment
-
-
-def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    return result
 
 
 class Answer(NamedTuple):

@@ -16,7 +16,8 @@ import edge_sdk
 from device_runtime.bundle.archive import Bundle
 from host.store.lock import locked
 from tests.support.commands import Ended
-from tests.support.service import Peer, eventually
+from tests.support.hosting import eventually
+from tests.support.service import Peer
 
 WITHOUT_TORCH = [
     sys.executable,

@@ -9,8 +9,9 @@ import pytest
 from device_runtime import tensors
 from device_runtime.protocol import routes
 from host.service.limits import Allowance, Limits
+from tests.support.hosting import eventually
 from tests.support.live import body, enrolment
-from tests.support.service import Answer, eventually, serving
+from tests.support.service import Answer, serving
 
 LARGE = {"w": (700, 1000)}
 HASTY = Limits(stall_seconds=0.2)
