@@ -107,7 +107,8 @@ async def throughput(size, cohort, repeats):
 
 async def memory():
     async with hosting("20 MB", 128, environment={}) as (load, host), load.lines(128) as lines:
-        await load.round(lines, 128)
+        for _ in range(3):
+            await load.send_all(lines, (await load.take_tasks(lines, 128))[1])
         peak = int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{host}/status").read_text())[1]) * 1024
     print(f"128 uploads of 20 MB at once: the host peaks at {peak / 1e6:.0f} MB resident")
 
@@ -116,7 +117,7 @@ async def slow(cohort=256):
     async with hosting("797 kB", cohort, spare=SLOW) as (load, _), load.lines(16) as lines:
         laggards, load.credentials = load.credentials[:300], load.credentials[300:]
         alone, beside = [], []
-        for _ in range(8):
+        for _ in range(6):
             alone.append(await load.round(lines, cohort))
             async with load.lines(SLOW) as others:
                 trickles = [asyncio.create_task(load.trickle(line, laggards.pop())) for line in others]
@@ -130,7 +131,7 @@ async def slow(cohort=256):
     )
 
 
-async def roster(cohort=256, polls=2000):
+async def roster(cohort=64, polls=300):
     async def costs(load):
         async def poll(line, device):
             assert (await load.check_in(line, device))["status"] == "wait"
@@ -147,8 +148,10 @@ async def roster(cohort=256, polls=2000):
         return took
 
     async with hosting("178 kB", cohort) as (few, _), hosting("178 kB", cohort, enrolled=100_000) as (many, _):
-        runs = [(await costs(few), await costs(many)) for _ in range(8)]
-    small, large = map(medians, zip(*runs, strict=True))
+        runs = {few: [], many: []}
+        for load in [few, many, many, few] * 15:  # Short turns, so that a busy spell falls on both.
+            runs[load].append(await costs(load))
+    small, large = medians(runs[few]), medians(runs[many])
     for answer in "wait", "task":
         print(
             f"A check-in that gets `{answer}`: {small[answer] * 1e6:.0f} µs among 1,000 devices and "
@@ -168,8 +171,8 @@ async def wire():
 
 
 PARTS = {
-    "small": lambda: throughput("178 kB", 256, 15),
-    "medium": lambda: throughput("797 kB", 256, 9),
+    "small": lambda: throughput("178 kB", 256, 7),
+    "medium": lambda: throughput("797 kB", 256, 5),
     "large": lambda: throughput("20 MB", 64, 3),
     "memory": memory,
     "slow": slow,

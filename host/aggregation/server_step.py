@@ -25,7 +25,8 @@ def next_version(
         # A buffer is a statistic and its update is no gradient: any rate but 1 would bias it.
         rate = optimizer.lr if spec.kind == "shared" else 1.0
         with np.errstate(over="ignore"):
-            tensor = np.add(weights[spec.name], rate * update[spec.name], out=np.empty(spec.shape, spec.dtype))
+            step = update[spec.name] if rate == 1 else rate * update[spec.name]  # A copy is twice the model.
+            tensor = np.add(weights[spec.name], step, out=np.empty(spec.shape, spec.dtype))
         if not np.isfinite(tensor).all():
             raise Diverged(
                 f"this round would take {spec.name!r} to infinity, so it was not saved; "

@@ -33,12 +33,14 @@ class Uploads:
         """The whole body, or a file of it that lasts as long as the block."""
         held: list[bytes] = []
         size, file = 0, None
+        # A job whose updates go to disk anyway gains little from memory, and needs its own for each new version.
+        room = self._limits.memory_for_uploads // (1 if limit <= 2 * self._limits.memory_per_upload else 4)
         try:
             async for chunk in _chunks(request, limit):
                 held.append(chunk)
                 size += len(chunk)
                 self.held_bytes += len(chunk)
-                if size > self._limits.memory_per_upload or self.held_bytes > self._limits.memory_for_uploads:
+                if size > self._limits.memory_per_upload or self.held_bytes > room:
                     file = file or _SpoolFile(spool)
                     await file.append(held)
                     self.held_bytes -= size
