@@ -36,6 +36,7 @@ def bundle_for(job: Job, data: JobData | None, engines: Sequence[str], key: Path
             features=features,
             name=job.name,
             label=label and ObservedLabel(*label),
+            label_name=job.label_name,
             classes=classes,
             components=load_plugins(job.plugins),
             output=job.model.output,
@@ -45,7 +46,8 @@ def bundle_for(job: Job, data: JobData | None, engines: Sequence[str], key: Path
         )
         package(blueprint, path, engines, signer)
 
-    settings = [job.name, job.seed, job.model, job.plugins, job.train_config, features, label, classes, list(engines)]
+    examples = [features, label, job.label_name, classes]
+    settings = [job.name, job.seed, job.model, job.plugins, job.train_config, examples, list(engines)]
     with _naming_files(job):
         _review_config(job)
         files: list[Any] = [weights.path] if weights else []
@@ -62,7 +64,7 @@ def _declared(job: Job) -> tuple[dict[str, Feature], tuple[str, tuple[int, ...],
             f"{job.origin} has neither data nor inputs, so the model's input is unknown; "
             "add one, as in `inputs: {x: {shape: [1, 28, 28], dtype: float32}}`"
         )
-    features = {name: Feature(shape=spec.shape, dtype=spec.dtype) for name, spec in inputs.items()}
+    features = {name: Feature(**spec.model_dump()) for name, spec in inputs.items()}
     return features, (job.label_name, label.shape, label.dtype != "float32") if label else None
 
 

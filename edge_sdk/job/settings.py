@@ -1,5 +1,6 @@
 """The keys of a job, and what each may hold."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -105,6 +106,8 @@ class InputSettings(Schema):
 
     shape: Annotated[tuple[Count, ...], BeforeValidator(_listed)] = ()
     dtype: DType = "float32"
+    columns: Names | None = None
+    """For a job without data: the columns of a device's table that make this input."""
 
     def over(self, inferred: Feature) -> Feature:
         return inferred.replace(**self.model_dump(exclude_unset=True))
@@ -157,6 +160,8 @@ class JobKeys(Schema):
     seed: Whole = 0
     plugins: Annotated[tuple[Annotated[Plugin, PlainValidator(_plugin)], ...], BeforeValidator(_listed)] = ()
     inputs: dict[str, InputSettings] | None = None
+    label: Text | None = None
+    """For a job without data: the array or column that holds a device's labels."""
     classes: Names | None = None
     data: DataSettings | None = None
     federation: Federation = Field(default_factory=Federation)
@@ -167,11 +172,17 @@ class JobKeys(Schema):
         for name, declared in (self.inputs or {}).items():
             if self.data is None and name != self.label_name and "shape" not in declared.model_fields_set:
                 raise ValueError(f"inputs.{name}.shape: is required, since the job has no data; add it")
+            if declared.columns and self.data:
+                raise ValueError(f"inputs.{name}.columns: is for a job without data; use data.features")
+            if declared.columns and len(declared.columns) != math.prod(declared.shape):
+                raise ValueError(f"inputs.{name}.columns: lists {len(declared.columns)}, which is not its shape's size")
+        if self.label and self.data:
+            raise ValueError("label: is for a job without data; use data.label")
         return self
 
     @property
     def label_name(self) -> str:
-        return self.data.label if self.data else "y"
+        return self.data.label if self.data else self.label or "y"
 
 
 class Job(JobKeys):

@@ -37,6 +37,7 @@ def assemble(blueprint: Blueprint, trainer: DLTrainer) -> Assembly:
     _check_copyable(blueprint.model)
     network = Network(_own_copy(blueprint.model), features, blueprint.output)
     label = label_for(loss, probe.output_shape(network), seen, features, len(blueprint.classes or ()))
+    label = label if seen else label.replace(name=blueprint.label_name)
     if blueprint.weights:  # Only now have lazy layers their shapes.
         load_weights(network, blueprint.weights)
     if blueprint.frozen:

@@ -34,7 +34,8 @@ class Blueprint:
     features: Mapping[str, Feature]
     name: str = ""
     label: ObservedLabel | None = None
-    """Without it, the label is called `y`, and follows from the loss and the model's output."""
+    """Without it, the label is called `label_name`, and follows from the loss and the model's output."""
+    label_name: str = "y"
     classes: tuple[str, ...] | None = None
     components: Mapping[str, type] = field(default_factory=dict)
     output: str | int | None = None

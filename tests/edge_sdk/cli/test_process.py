@@ -70,7 +70,7 @@ def test_without_the_host_extra_inspect_works_and_training_says_what_to_install(
 def test_the_modules_looked_for_belong_to_the_host_extra():
     extra = {re.match(r"[\w-]+", requirement)[0].lower() for requirement in PROJECT["optional-dependencies"]["host"]}
     providers = packages_distributions()
-    assert all(extra & {name.lower() for name in providers[module]} for module in HOST_MODULES)
+    assert all(extra & {name.lower().replace("_", "-") for name in providers[module]} for module in HOST_MODULES)
 
 
 @posix_only
