@@ -23,7 +23,7 @@ from device_runtime.protocol.exchange import Enrolment
 from device_runtime.protocol.link import JoinLink
 from edge_sdk.job import load_job
 from edge_sdk.serving import offer_of
-from host.service import device_routes, listener
+from host.service.http import device_routes, listener
 from host.service.live import LiveJob
 
 NETWORKS = Path(__file__).with_name("models.py").resolve()

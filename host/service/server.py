@@ -14,10 +14,11 @@ from device_runtime.bundle.archive import Bundle
 from device_runtime.files import write_atomically
 from device_runtime.protocol.link import JoinLink
 from host.coordinator.records import RunSummary
-from host.service import access, layout, listener
-from host.service.app import App
-from host.service.context import Service
-from host.service.limits import Limits
+from host.service import access, layout
+from host.service.http import listener
+from host.service.http.app import App
+from host.service.http.context import Service
+from host.service.http.limits import Limits
 from host.service.live import JobSettings, LiveJob
 from host.service.logs import log, masked
 from host.service.network import Network

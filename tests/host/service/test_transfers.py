@@ -8,7 +8,7 @@ import pytest
 
 from device_runtime import tensors
 from device_runtime.protocol import routes
-from host.service.limits import Allowance, Limits
+from host.service.http.limits import Allowance, Limits
 from tests.support.hosting import eventually
 from tests.support.live import body, enrolment
 from tests.support.service import Answer, serving

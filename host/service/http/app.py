@@ -8,11 +8,11 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from device_runtime.protocol.exchange import Refusal
 from device_runtime.protocol.routes import PROTOCOL
-from host.service import admin_routes, device_routes
-from host.service.context import Service, service_of
 from host.service.errors import Refused
-from host.service.metrics import Metrics
-from host.service.refusals import Refusals
+from host.service.http import admin_routes, device_routes
+from host.service.http.context import Service, service_of
+from host.service.http.metrics import Metrics
+from host.service.http.refusals import Refusals
 
 _HOW_TO_JOIN = """This is the link of an Edge SDK job, which trains a model on devices whose data never leaves them.
 

@@ -12,10 +12,10 @@ from pydantic import ValidationError
 from device_runtime.protocol import routes
 from device_runtime.protocol.exchange import Acknowledgement, Enrolment, Orders, Welcome
 from device_runtime.schema import explain
-from host.service import downloads
-from host.service.bodies import read_small
-from host.service.context import bearer, reply, require_token, service_of
 from host.service.errors import Refused
+from host.service.http import downloads
+from host.service.http.bodies import read_small
+from host.service.http.context import bearer, reply, require_token, service_of
 from host.service.live import LiveJob
 
 router = APIRouter(tags=["device"])

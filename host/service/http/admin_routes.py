@@ -6,9 +6,9 @@ from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from fastapi.security import HTTPBearer
 from pydantic import BaseModel
 
-from host.service import downloads
 from host.service.access import ADMIN_JOBS, MOST_DEVICES_LISTED
-from host.service.context import require_token, service_of
+from host.service.http import downloads
+from host.service.http.context import require_token, service_of
 from host.service.live import DeviceInfo, JobStatus, LiveJob
 from host.service.logs import log
 

@@ -7,7 +7,7 @@ from typing import Any
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from host.service.errors import Refused
-from host.service.limits import Limits
+from host.service.http.limits import Limits
 
 _MOST_PIPELINED = 16
 _LOOKS_PER_STALL = 4

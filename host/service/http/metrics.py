@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from host.service.context import Service
+from host.service.http.context import Service
 from host.service.live.status import State
 
 _GAUGES = {

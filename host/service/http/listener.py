@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import uvicorn
 from uvicorn.server import ServerState
 
-from host.service.app import App
-from host.service.connection import Connection
-from host.service.limits import Limits
+from host.service.http.app import App
+from host.service.http.connection import Connection
+from host.service.http.limits import Limits
 from host.service.network import BACKLOG
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from typing import BinaryIO
 from starlette.requests import ClientDisconnect, Request
 
 from host.service.errors import Refused
-from host.service.limits import Limits
+from host.service.http.limits import Limits
 
 
 async def read_small(request: Request, limit: int) -> bytes:

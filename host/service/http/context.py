@@ -7,9 +7,9 @@ from pydantic import BaseModel
 from starlette.requests import Request
 from starlette.responses import Response
 
-from host.service.bodies import Uploads
 from host.service.errors import Refused
-from host.service.limits import Allowance, Limits, Transfers
+from host.service.http.bodies import Uploads
+from host.service.http.limits import Allowance, Limits, Transfers
 from host.service.live import LiveJob
 
 

@@ -11,9 +11,9 @@ from starlette.exceptions import HTTPException
 
 from device_runtime.errors import EdgeError
 from device_runtime.protocol.routes import PROTOCOL
-from host.service.context import reply
 from host.service.errors import Refused
-from host.service.limits import Allowance
+from host.service.http.context import reply
+from host.service.http.limits import Allowance
 from host.service.logs import log, masked
 
 _VERSIONED = re.compile(r"/v(\d{1,9})(/|$)", re.ASCII)

@@ -1,0 +1,1 @@
+"""The service as HTTP: its routes, their limits, and the socket beneath them."""
