@@ -53,7 +53,10 @@ def _coalesced(shape: ir.Shape, order: tuple[int, ...]) -> tuple[ir.Shape, tuple
 
 
 def _reshaped(x: Value, shape: ir.Shape) -> Value:
+    return ir.reshape(x, shape) if x.op == "constant" else view(x, shape)
+
+
+def view(x: Value, shape: ir.Shape) -> Value:
+    """A reshape that leaves a settled permute where it is."""
     x = x.args[0] if x.op == "reshape" else x
-    if x.op == "constant":
-        return ir.reshape(x, shape)
     return x if x.shape == shape else Value("reshape", (x,), shape, x.dtype)

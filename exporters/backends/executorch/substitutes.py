@@ -6,7 +6,8 @@ Transposes are settled by now, so these rules build some nodes directly, where t
 import math
 
 from exporters import ir
-from exporters.ir import Graph, Shape, Value
+from exporters.ir import Graph, Value
+from exporters.lowering.transposes import view
 
 _FINITE = 1e30  # A difference from a number under this never overflows to a wrong sign or comes to NaN.
 _SATURATED = 200  # A sigmoid is exactly 0 or 1 by here, and XNNPACK's gives NaN for some far larger numbers.
@@ -19,11 +20,6 @@ def apply(graph: Graph) -> Graph:
         return (rule and rule(node)) or node
 
     return graph.map(visit).deduplicate()
-
-
-def _view(x: Value, shape: Shape) -> Value:
-    x = x.args[0] if x.op == "reshape" else x
-    return x if shape == x.shape else Value("reshape", (x,), shape, x.dtype)
 
 
 def _apply(op: str, *operands: ir.Operand) -> Value:
@@ -95,16 +91,16 @@ def _sum(node: Value) -> Value | None:
     for axis in node.attrs["axes"]:
         outer, count, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
         if inner == 1:
-            x = Value("dense", (_view(x, (outer, count)), _ones(1, count)), (outer, 1), x.dtype, {"transposed": True})
+            x = Value("dense", (view(x, (outer, count)), _ones(1, count)), (outer, 1), x.dtype, {"transposed": True})
         else:
-            x = Value("sum", (_view(x, (outer, count, inner)),), (outer, 1, inner), x.dtype, {"axes": (1,)})
+            x = Value("sum", (view(x, (outer, count, inner)),), (outer, 1, inner), x.dtype, {"axes": (1,)})
         shape = ir.resized(shape, axis, 1)
-    return _view(x, shape)
+    return view(x, shape)
 
 
 def _take(node: Value) -> Value:
     x, index = node.args
-    return _view(ir.take(x, _view(index, (index.size,)), node.attrs["axis"]), node.shape)
+    return view(ir.take(x, view(index, (index.size,)), node.attrs["axis"]), node.shape)
 
 
 _RULES = {
@@ -112,7 +108,7 @@ _RULES = {
     "expand": _expand,
     "hold": lambda node: node.args[0],
     "relu": lambda node: _clamp(node.args[0], 0, math.inf),
-    "reshape": lambda node: _view(node.args[0], node.shape),
+    "reshape": lambda node: view(node.args[0], node.shape),
     "sigmoid": lambda node: node.on((_clamp(node.args[0], -_SATURATED, _SATURATED),)),
     "sum": _sum,
     "take": _take,

@@ -13,10 +13,6 @@ class Clock:
         self._started: float | None = None
         self._held: float | None = None
 
-    @property
-    def is_running(self) -> bool:
-        return self._started is not None
-
     def now(self) -> float:
         return self._elapsed() if self._held is None else self._held
 
