@@ -114,6 +114,7 @@ def _prepare(
             privacy=job.guarantee,
             compression=job.compression,
             eligibility=job.eligibility,
+            device=job.device,
             holdout=job.evaluation.held_back,
             asks_devices=bool(job.evaluation.devices),
             metrics=job.evaluation.devices_metrics,

@@ -33,7 +33,7 @@ from host.service.offer import HOST_ENGINE, Offer, host_model, settings_for
 from host.service.server import Server
 from host.service.status import JobSettings
 from host.settings import Federation
-from host.store.identity import changes, compression_of, eligibility_of, privacy_of
+from host.store.identity import changes, compression_of, device_of, eligibility_of, privacy_of
 
 logger = logging.getLogger(__name__)
 
@@ -138,6 +138,7 @@ def _open_bundle(job: Job, path: Path) -> Bundle:
     now: dict[str, Any] = {"train": job.train} | privacy_of(with_noise_of(bundle, job).guarantee)
     was, now = was | compression_of(bundle.manifest.compression), now | compression_of(job.compression)
     was, now = was | eligibility_of(bundle.manifest.eligibility), now | eligibility_of(job.eligibility)
+    was, now = was | device_of(bundle.manifest.device), now | device_of(job.device)
     was["evaluation"] = _asked_of_devices(bundle.manifest.holdout, bundle.manifest.metrics)
     now["evaluation"] = _asked_of_devices(job.evaluation.held_back, job.evaluation.devices_metrics)
     if isinstance(job.classes, dict):

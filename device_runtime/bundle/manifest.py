@@ -11,6 +11,7 @@ from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, field_seria
 
 from device_runtime.bundle.eligibility import Eligibility
 from device_runtime.bundle.plan import Plan
+from device_runtime.bundle.resources import DeviceSettings
 from device_runtime.compression import Compression
 from device_runtime.errors import BundleError
 from device_runtime.privacy.modes import AnyGuarantee
@@ -210,6 +211,10 @@ class Manifest(Schema):
     """What devices score beside `loss`, `accuracy` and the scalars. Absent unless they are asked to evaluate."""
     eligibility: Eligibility | None = Field(None, exclude_if=lambda eligibility: eligibility is None)
     """The job's `eligibility` section, if it has one."""
+    device: DeviceSettings = Field(DeviceSettings(), exclude_if=lambda device: device == DeviceSettings())
+    """The job's `device` section."""
+    memory: PositiveInt | None = Field(None, exclude_if=lambda memory: memory is None)
+    """The peak resident bytes of a device's process, if the packager measured them."""
     signer: str = ""
     """The Ed25519 public key, in hex."""
     files: dict[str, str] = {}

@@ -23,6 +23,7 @@ from pydantic import (
 )
 
 from device_runtime.bundle.eligibility import Eligibility, unless_open
+from device_runtime.bundle.resources import DeviceSettings
 from device_runtime.compression import Compression, unless_empty
 from device_runtime.data.examples import StoredLabel
 from device_runtime.errors import EdgeError, suggest
@@ -299,6 +300,8 @@ class JobKeys(Schema):
     """The examples of emulated devices, and those that the host scores on. Real devices bring their own."""
     eligibility: Annotated[Eligibility | None, AfterValidator(unless_open)] = None
     """Which devices may take part. Each device decides for itself, so its attributes never leave it."""
+    device: DeviceSettings = Field(default_factory=DeviceSettings)
+    """The memory and the threads that the job may use on each device."""
     federation: Federation = Field(default_factory=Federation)
     """Who trains when, and how their updates become a new version."""
     evaluation: EvaluationSettings = Field(default_factory=EvaluationSettings)

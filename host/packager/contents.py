@@ -117,6 +117,7 @@ def _describe(
         holdout_by="content" if spec.holdout else "row",
         metrics=spec.metrics,
         eligibility=spec.eligibility,
+        device=spec.device,
     )
     if manifest.replace(exact_buffers=True).unclipped:  # It asks an ability of devices, so set it only if needed.
         manifest = manifest.replace(exact_buffers=True)

@@ -9,6 +9,7 @@ from torch import nn
 
 from device_runtime.bundle.eligibility import Eligibility
 from device_runtime.bundle.manifest import Manifest
+from device_runtime.bundle.resources import DeviceSettings
 from device_runtime.compression import Compression
 from device_runtime.data.examples import StoredLabel
 from device_runtime.interfaces import Dataset
@@ -57,6 +58,7 @@ class BundleSpec:
     privacy: Guarantee | None = None
     compression: Compression | None = None
     eligibility: Eligibility | None = None
+    device: DeviceSettings = field(default_factory=DeviceSettings)
     holdout: float | None = None
     asks_devices: bool = False
     """Whether devices are asked to evaluate, for which the bundle needs a `score` program."""

@@ -15,6 +15,7 @@ from pydantic import Field
 from device_runtime.bundle.archive import Bundle
 from device_runtime.bundle.eligibility import Eligibility
 from device_runtime.bundle.planning import group_rates
+from device_runtime.bundle.resources import DeviceSettings
 from device_runtime.compression import Compression
 from device_runtime.engines.compiled import CompiledModel
 from device_runtime.engines.interface import Model
@@ -134,6 +135,7 @@ def _settings(job: JobIdentity, bundle: Bundle) -> dict[str, Any]:
         | privacy_of(bundle.manifest.privacy)
         | compression_of(bundle.manifest.compression)
         | eligibility_of(bundle.manifest.eligibility)
+        | device_of(bundle.manifest.device)
     )
 
 
@@ -150,6 +152,10 @@ def eligibility_of(eligibility: Eligibility | None) -> dict[str, Any]:
     return {"eligibility": eligibility.model_dump()} if eligibility else {}
 
 
+def device_of(device: DeviceSettings) -> dict[str, Any]:
+    return {"device": dict(device)}
+
+
 def _interface(bundle: Bundle) -> dict[str, Any]:
     manifest = bundle.manifest
     tensors = {spec.name: spec.model_dump(exclude={"name"}) for spec in manifest.weights}
@@ -162,7 +168,8 @@ def _interface(bundle: Bundle) -> dict[str, Any]:
 def _model_changes(old: Bundle, model: Model) -> Iterator[str]:
     """Yield how two models differ: in their tensors' shapes, else their starting weights, else their results."""
     new = model.bundle
-    if new.manifest.replace(signer="") == old.manifest.replace(signer=""):  # A manifest hashes every file.
+    incidental = {"signer": "", "memory": None}
+    if new.manifest.replace(**incidental) == old.manifest.replace(**incidental):  # A manifest hashes every file.
         return
     if found := [*changes(_interface(old), _interface(new))]:
         yield from found

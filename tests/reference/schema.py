@@ -42,6 +42,7 @@ _AMENDMENTS = {
     **dict.fromkeys(("name", "model.weights.into", "model.weights.part", *(f"{key}[]" for key in _NAMES)), _TEXT),
     **dict.fromkeys(("data.partition.by", "data.client", "data.split", "data.test_split"), _TEXT),
     **dict.fromkeys(("inputs.*.length", "inputs.*.length_of", "inputs.*.mask_of"), _TEXT),
+    "device.max_memory": {"type": ["string", "integer"]},
     "fleet.stragglers.fraction": {"maximum": 1},
     "fleet.target_accuracy": {"maximum": 1},
     "fleet.dropout": {"exclusiveMaximum": 1},

@@ -92,6 +92,10 @@ export const Manifest = z.strictObject({
   /** The metrics that devices score beside `loss` and `accuracy`. */
   metrics: z.optional(z.array(MetricSpec)),
   eligibility: z.optional(Eligibility),
+  /** What the job may use of each device. */
+  device: z.optional(z.strictObject({ max_memory: z.optional(positiveInt), threads: z.optional(positiveInt) })),
+  /** The peak resident bytes of a device's process, if the packager measured them. */
+  memory: z.optional(positiveInt),
   operators: z._default(z.record(z.string(), z.record(z.string(), names)), {}),
   /** The Ed25519 public key, in hex. */
   signer: z.string(),

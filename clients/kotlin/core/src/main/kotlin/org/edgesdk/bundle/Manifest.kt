@@ -13,6 +13,7 @@ import org.edgesdk.util.isDigest
  *
  * @property score turns a batch's evaluation into totals. It is absent unless devices are asked to evaluate.
  * @property holdout the share of its examples that a device keeps out of training.
+ * @property memory the peak resident bytes of a device's process, if the packager measured them.
  * @property files the SHA-256 of each file but the manifest and its signature.
  */
 @Serializable
@@ -37,6 +38,8 @@ internal data class Manifest(
     val holdoutBy: HoldoutRule = HoldoutRule.ROW,
     val metrics: List<MetricSpec> = emptyList(),
     val eligibility: Eligibility? = null,
+    val device: DeviceSettings = DeviceSettings(),
+    val memory: Long? = null,
     val signer: String,
     val files: Map<String, String>,
 ) {
@@ -68,6 +71,14 @@ internal data class Manifest(
         get() = weights
             .filter { exactBuffers && privacy is Guarantee.NoNoise && it.kind == Weight.Kind.BUFFER && it.isUploaded }
             .mapTo(LinkedHashSet()) { it.name }
+}
+
+/** What a job may use of each device: [maxMemory] bytes, and so many [threads] unless the app chooses. */
+@Serializable
+internal data class DeviceSettings(val maxMemory: Long? = null, val threads: Int = 1) {
+    init {
+        require(threads > 0) { "device: threads should be positive" }
+    }
 }
 
 /** What a feature and a label have in common. */
