@@ -103,4 +103,4 @@ def main(names: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(models.TUNED_ON))
+    main(sys.argv[1:] or list(models.PLAIN))

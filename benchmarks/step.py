@@ -1,7 +1,8 @@
-"""One SGD step on one thread, four ways, in one run: python benchmarks/step.py [MODEL ...]
+"""One SGD step on one thread, several ways, in one run: python benchmarks/step.py [--compile] [MODEL ...]
 
 Ours is timed as a device runs it, through a real bundle. The contenders take turns, so that a change in the machine's
-speed falls on all of them alike.
+speed falls on all of them alike, and the clock is the thread's processor time. `--compile` adds `torch.compile` as a
+peer, which needs a C++ compiler and up to a few minutes for each model.
 
 Run it with MALLOC_MMAP_THRESHOLD_=33554432 and MALLOC_TRIM_THRESHOLD_=268435456, which keep `malloc` from handing
 memory back between steps. "Of peak" is the step's arithmetic in products and convolutions, over the best
@@ -24,10 +25,10 @@ These alternatives were measured on ONNX Runtime, and are not used:
   would overwrite the outputs.
 """
 
+import argparse
 import copy
 import logging
 import statistics
-import sys
 import tempfile
 import time
 import warnings
@@ -48,18 +49,24 @@ from device_runtime.specs import Feature
 from exporters import ir
 from exporters.backends import onnx
 from exporters.models.isolation import plain_kernels
-from host.packager import BundleSpec, package
+from host.packager import BundleSpec, ObservedLabel, package
 
 BATCH, LR = 20, 1e-4
 TURNS, SECONDS_A_TURN, SECONDS_IN_ALL = 9, 0.1, 5
+PEERS = {"eager": "eager", "compiled": "torch.compile"}
+OURS = {"onnx": "ONNX Runtime", "executorch": "ExecuTorch"}
 
 
-def eager(model, x, y):
-    optimizer, loss = torch.optim.SGD(model.parameters(), LR), nn.CrossEntropyLoss()
+def loss_of(model, x, y):
+    return nn.functional.cross_entropy(model(x).flatten(0, -2), y.flatten())
+
+
+def pytorch(model, x, y, loss=loss_of):
+    optimizer = torch.optim.SGD(model.parameters(), LR)
 
     def step():
         optimizer.zero_grad()
-        loss(model(x), y).backward()
+        loss(model, x, y).backward()
         optimizer.step()
 
     return step
@@ -95,10 +102,15 @@ def training_extension(model, x, y):
     return step
 
 
+def blueprint(model, x, y):
+    config = {"components": [{"type": "Trainer.DLTrainer", "name": "trainer", "args": {"batch_size": len(x)}}]}
+    features = {"x": Feature(shape=x.shape[1:], dtype=str(x.numpy().dtype))}
+    return BundleSpec(model, config, features, labels={"y": ObservedLabel("y", tuple(y.shape[1:]), True)})
+
+
 def ours(model, x, y, folder):
-    config = {"components": [{"type": "Trainer.DLTrainer", "name": "trainer", "args": {"batch_size": BATCH}}]}
-    blueprint = BundleSpec(model, config, {"x": Feature(shape=x.shape[1:])})
-    bundle = package(blueprint, Path(tempfile.mkdtemp(dir=folder), "model.edge"), ENGINES, Ed25519PrivateKey.generate())
+    path = Path(tempfile.mkdtemp(dir=folder), "model.edge")
+    bundle = package(blueprint(model, x, y), path, ENGINES, Ed25519PrivateKey.generate())
     batch, draws = Batch(x.numpy(), y.numpy()), np.random.default_rng(0)
     runs = {engine: CompiledModel(bundle, engine).train(bundle.starting_weights, LR, draws) for engine in ENGINES}
     return {engine: lambda run=run: run.step(batch) for engine, run in runs.items()}
@@ -111,10 +123,10 @@ def median_seconds(contenders):
             if sum(times[name]) > SECONDS_IN_ALL and len(times[name]) >= 3:
                 continue
             step()  # Bring its memory back into the cache.
-            end = time.perf_counter() + SECONDS_A_TURN
-            while (start := time.perf_counter()) < end:
+            end = time.thread_time() + SECONDS_A_TURN
+            while (start := time.thread_time()) < end:
                 step()
-                times[name].append(time.perf_counter() - start)
+                times[name].append(time.thread_time() - start)
     return {name: statistics.median(each) for name, each in times.items()}
 
 
@@ -134,40 +146,55 @@ def matrix_peak():
 def operations(model, x, y):
     """In the products and convolutions of one step."""
     with plain_kernels(), FlopCounterMode(display=False) as counter:
-        nn.functional.cross_entropy(model(x), y).backward()
+        loss_of(model, x, y).backward()
     return counter.get_total_flops()
 
 
-def measure(name, folder):
+def measure(name, folder, compiles):
     torch.manual_seed(0)
-    case = getattr(models, name)(), torch.randn(BATCH, *models.SHAPES[name]), torch.randint(10, (BATCH,))
-    contenders = {"eager": eager(*copy.deepcopy(case)), **ours(*case, folder)}
-    if name in models.TUNED_ON:  # The extension cannot train the others.
+    case = getattr(models, name)(), *models.examples(name, BATCH)
+    contenders = {"eager": pytorch(*copy.deepcopy(case)), **ours(*case, folder)}
+    if name in models.PLAIN:  # The extension cannot train the others.
         contenders["extension"] = training_extension(*copy.deepcopy(case))
+    if compiles:
+        torch.compiler.reset()
+        contenders["compiled"] = pytorch(*copy.deepcopy(case), torch.compile(loss_of))
     return median_seconds(contenders), operations(*case)
 
 
-def main(names):
+def print_means(title, results):
+    """Print the geometric mean and the least of the speed-ups, for each engine over each of PyTorch's ways."""
+    for peer in (peer for peer in PEERS if results and peer in results[0]):
+        ratios = {name: [each[peer] / each[engine] for each in results] for engine, name in OURS.items()}
+        means = (
+            f"{name} {statistics.geometric_mean(each):.2f} (least {min(each):.2f})" for name, each in ratios.items()
+        )
+        print(f"{title}, {len(results)} in all, against {PEERS[peer]}: {', '.join(means)}.")
+
+
+def main(names, compiles):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
-    peak, speedups = matrix_peak(), []
+    peak, results = matrix_peak(), {}
     print(f"Milliseconds a step, batch {BATCH}, one thread. The matrix-multiply peak is {peak / 1e9:.0f} GFLOP/s.\n")
-    print("| Model | PyTorch eager | Ours, ONNX Runtime | × eager | Of peak ", end="")
-    print("| Training extension | Ours, ExecuTorch | × extension | × eager |\n|" + "---|" * 9)
+    print("| Model | PyTorch eager | `torch.compile` | Ours, ONNX Runtime | × eager | Of peak ", end="")
+    print("| Ours, ExecuTorch | × eager | Training extension |\n|" + "---|" * 9)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for name in names:
-            seconds, flops = measure(name, folder)
-            ms = {way: f"{1e3 * each:.3g}" if each < 1 else f"{1e3 * each:,.0f}" for way, each in seconds.items()}
-            base, ort, et, extension = map(seconds.get, ("eager", "onnx", "executorch", "extension"))
-            cells = [f"`{name}`", ms["eager"], ms["onnx"], f"{base / ort:.2f}", f"{flops / ort / peak:.0%}"]
-            cells += [ms.get("extension", ""), ms["executorch"], f"{extension / et:.1f}" if extension else ""]
-            print("|", " | ".join([*cells, f"{base / et:.2f}"]), "|", flush=True)
-            speedups += [(base / ort, base / et)] * (name in models.TUNED_ON)
-    if speedups:
-        on_ort, on_et = map(statistics.geometric_mean, zip(*speedups, strict=True))
-        print(f"\nGeometric mean against eager, of those tuned on: ONNX Runtime {on_ort:.2f}, ExecuTorch {on_et:.2f}.")
+            results[name], flops = measure(name, folder, compiles)
+            ms = {way: f"{1e3 * each:.3g}" if each < 1 else f"{1e3 * each:,.0f}" for way, each in results[name].items()}
+            base, ort, et = map(results[name].get, ("eager", "onnx", "executorch"))
+            cells = [f"`{name}`", ms["eager"], ms.get("compiled", ""), ms["onnx"], f"{base / ort:.2f}"]
+            cells += [f"{flops / ort / peak:.0%}", ms["executorch"], f"{base / et:.2f}", ms.get("extension", "")]
+            print("|", " | ".join(cells), "|", flush=True)
+    print("\nGeometric means of the speed-ups:")
+    print_means("Plain networks", [each for name, each in results.items() if name in models.PLAIN])
+    print_means("Other networks", [each for name, each in results.items() if name not in models.PLAIN])
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or models.SHAPES)
+    parser = argparse.ArgumentParser()
+    parser.add_argument("names", nargs="*", metavar="MODEL", default=[*models.SHAPES, *models.FULL_SIZE])
+    parser.add_argument("--compile", action="store_true", dest="compiles", help="also time torch.compile")
+    main(**vars(parser.parse_args()))
