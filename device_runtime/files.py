@@ -88,9 +88,9 @@ def sync_folder(folder: Path) -> None:
             raise
 
 
-def write_atomically(path: Path, content: bytes, *, private: bool = False) -> None:
+def write_atomically(path: Path, content: bytes | Iterator[memoryview], *, private: bool = False) -> None:
     with replacing(path, private=private) as file:
-        file.write(content)
+        file.writelines(content if isinstance(content, Iterator) else [content])
 
 
 def is_disk_full(error: BaseException) -> bool:

@@ -10,10 +10,10 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 import numpy as np
-import safetensors.numpy
 from numpy.typing import DTypeLike, NDArray
 
 from device_runtime.errors import EdgeError, suggest
+from device_runtime.mapping import in_chunks
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
@@ -23,6 +23,12 @@ LOSS_PREFIX = "@loss."
 """How the names of a loss's own tensors begin. They are trained and stored with the model's, and are not exported."""
 
 _DTYPES = {"F32": "<f4", "F64": "<f8", "F16": "<f2", "I64": "<i8", "I32": "<i4", "U8": "u1", "I8": "i1", "BOOL": "?"}
+_LIBRARY_ORDER = "u8 i8 f8 f4 u4 i4 f2 u2 i2 i1 u1 b1".split()  # noqa: SIM905
+_STORED = {
+    code: (place, "BOOL" if code == "b1" else f"{code[0].upper()}{8 * int(code[1])}")
+    for place, code in enumerate(_LIBRARY_ORDER)
+}
+"""For each of NumPy's codes, where tensors of that type come in a file, and the type's name there."""
 
 
 def without_loss(state: Mapping[str, _Tensor]) -> dict[str, _Tensor]:
@@ -31,21 +37,34 @@ def without_loss(state: Mapping[str, _Tensor]) -> dict[str, _Tensor]:
 
 
 def encode(tensors: Tensors, metadata: dict[str, str] | None = None) -> bytes:
-    # safetensors copies an array's memory as it lies, so a transposed view would be stored scrambled.
-    return safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in tensors.items()}, metadata)
+    """Return the very bytes that the safetensors library would write, with one copy where it makes three."""
+    return b"".join(_parts(tensors, metadata))
 
 
-def encode_in_parts(tensors: Tensors) -> Iterator[bytes | memoryview]:
-    """Yield a safetensors file as its header and a view of each tensor. The library's own writer would copy them."""
-    names, header, end = {np.dtype(code): name for name, code in _DTYPES.items()}, {}, 0
-    ordered = sorted(tensors.items(), key=lambda each: (-each[1].itemsize, each[0]))  # That keeps each one aligned.
-    for name, array in ordered:
-        begin, end = end, end + array.nbytes
-        header[name] = {"dtype": names[array.dtype], "shape": array.shape, "data_offsets": (begin, end)}
-    text = json.dumps(header, separators=(",", ":")).encode()
+def encode_in_parts(tensors: Tensors, metadata: dict[str, str] | None = None) -> Iterator[memoryview]:
+    """Yield what `encode` returns a chunk at a time, which copies nothing, and leaves no mapped tensor in memory."""
+    for part in _parts(tensors, metadata):
+        yield from in_chunks(part)
+
+
+def encoded_size(tensors: Tensors) -> int:
+    return len(next(_parts(tensors, None))) + size_in_bytes(tensors)
+
+
+def _parts(tensors: Tensors, metadata: dict[str, str] | None) -> Iterator[bytes | memoryview]:
+    """Yield the header, and then each tensor. The widest types come first, so that each tensor is aligned."""
+    arrays = {name: np.asarray(array) for name, array in tensors.items()}
+    types = {name: _STORED[array.dtype.str[1:]] for name, array in arrays.items()}
+    order = sorted(arrays, key=lambda name: (types[name][0], name))
+    header, end = dict[str, Any]() if metadata is None else {"__metadata__": metadata}, 0
+    for name in order:
+        begin, end = end, end + arrays[name].nbytes
+        header[name] = {"dtype": types[name][1], "shape": arrays[name].shape, "data_offsets": (begin, end)}
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
-    yield from (array.ravel().view(np.uint8).data for _, array in ordered)
+    for array in map(arrays.__getitem__, order):
+        yield array.astype(array.dtype.newbyteorder("<"), copy=False).ravel().view(np.uint8).data
 
 
 def decode(content: bytes | memoryview) -> Tensors:

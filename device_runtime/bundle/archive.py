@@ -8,7 +8,6 @@ manifest still lists their hashes, so they can travel apart from it, and jobs th
 
 import hashlib
 import json
-import mmap
 import os
 import re
 import struct
@@ -31,6 +30,7 @@ from device_runtime.bundle.migration import MIGRATED_VERSION, migrate
 from device_runtime.bundle.signers import Signers, fingerprint
 from device_runtime.errors import BundleError, ConfigError, EdgeError
 from device_runtime.files import open_file, replacing
+from device_runtime.mapping import CHUNK_BYTES, MappedFile, in_chunks, map_verified, release
 from device_runtime.schema import explain
 from device_runtime.tensors import Tensors
 
@@ -50,6 +50,9 @@ MAX_UNPACKED_BYTES = 4 << 30
 MAX_MANIFEST_BYTES = 16 << 20
 MAX_FILES = 64
 
+Content = bytes | memoryview | Tensors
+"""What a file holds. Tensors are stored as safetensors, a chunk at a time."""
+
 _MAX_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
 _ALIGNMENT = 64
 _CHECKSUM_BYTES = 8  # The zip's comment, which ends the file: the CRC-32 of all before it, in hex.
@@ -63,10 +66,10 @@ class Bundle:
     def __init__(self, path: Path | str, *, signers: Signers | None = None, may_be_lean: bool = False) -> None:
         """Open and verify `path`. A key inside a bundle proves nothing, so pass the `signers` to expect."""
         self.path = Path(path)
-        self._attached: dict[str, mmap.mmap] = {}
+        self._attached: dict[str, MappedFile] = {}
         try:
             with self.path.open("rb") as file:
-                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self._map = MappedFile(file)
                 with zipfile.ZipFile(file) as archive:
                     self._members = self._index(archive.infolist())
                 fields = self._verify_signature(signers)
@@ -119,10 +122,14 @@ class Bundle:
 
     def attach(self, name: str, path: Path) -> None:
         """Verify the file at `path` as the detached file `name`, and map it."""
-        with path.open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != self.manifest.files[name] or not file.tell():
-                raise self._damaged(f"{name} does not match its hash")
-            self._attached[name] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if (mapped := map_verified(path, self.manifest.files[name])) is None:
+            raise self._damaged(f"{name} does not match its hash")
+        self._attached[name] = mapped
+
+    def release(self) -> None:
+        """Give back the memory of every page that has been read. The tensors stay valid."""
+        for mapped in (self._map, *self._attached.values()):
+            mapped.release()
 
     def write_to(self, file: BinaryIO, *, lean: bool = False) -> None:
         """Write the bundle, whole or lean, under its own signature. The `file` must be readable too."""
@@ -229,10 +236,8 @@ class Bundle:
             self._verify_file(file, name, expected)
 
     def _verify_file(self, file: BinaryIO, name: str, expected: str) -> None:
-        span, digest = self._span(name), hashlib.sha256()
-        for chunk in _chunks(file, span.start, len(span)) if span else [self.read(name)]:
-            digest.update(chunk)
-        if digest.hexdigest() != expected:
+        span = self._span(name)
+        if _sha256(_chunks(file, span.start, len(span)) if span else [self.read(name)]) != expected:
             raise self._damaged(f"{name} does not match its hash")
 
     def _verify_checksum(self, file: BinaryIO) -> None:
@@ -247,9 +252,24 @@ class Bundle:
 def _chunks(file: BinaryIO, start: int, size: int) -> Iterator[bytes]:
     """Yield a part of the file. Reading it from the map would make all of it resident in memory."""
     file.seek(start)
-    while chunk := file.read(min(size, 1 << 20)):
+    while chunk := file.read(min(size, CHUNK_BYTES)):
         size -= len(chunk)
         yield chunk
+
+
+def _sha256(chunks: Iterable[bytes | memoryview]) -> str:
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _parts(content: Content) -> Iterator[memoryview]:
+    return tensors.encode_in_parts(content) if isinstance(content, dict) else in_chunks(content)
+
+
+def _size(content: Content) -> int:
+    return tensors.encoded_size(content) if isinstance(content, dict) else len(content)
 
 
 def _checksum(file: BinaryIO, size: int) -> bytes:
@@ -259,9 +279,14 @@ def _checksum(file: BinaryIO, size: int) -> bytes:
     return b"%08x" % crc
 
 
-def write_bundle(path: Path, manifest: Manifest, files: Mapping[str, bytes], key: Ed25519PrivateKey) -> None:
+def write_bundle(path: Path, manifest: Manifest, files: Mapping[str, Content], key: Ed25519PrivateKey) -> None:
     """Hash `files` into the manifest, sign it, and write everything. The same inputs give the same bytes."""
-    hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    if (size := sum(map(_size, files.values()))) > MAX_UNPACKED_BYTES - MAX_MANIFEST_BYTES:
+        raise BundleError(
+            f"the bundle would take {size / 2**30:.1f} GiB, past the limit of {MAX_UNPACKED_BYTES >> 30} GiB; "
+            "store the frozen weights in fewer bits, with model.frozen_dtype, or use a smaller model"
+        )
+    hashes = {name: _sha256(_parts(content)) for name, content in files.items()}
     text = _standard_json(manifest.replace(signer=key.public_key().public_bytes_raw().hex(), files=hashes))
     with replacing(path) as file:
         _write_zip(file, {MANIFEST: text, SIGNATURE: key.sign(text), **files}.items())
@@ -278,19 +303,20 @@ def _standard_json(manifest: Manifest) -> bytes:
     return re.sub(r'"(?:[^"\\]|\\.)*"|Infinity|NaN', spelled, manifest.model_dump_json()).encode()
 
 
-def _write_zip(file: BinaryIO, files: Iterable[tuple[str, bytes | memoryview]]) -> None:
+def _write_zip(file: BinaryIO, files: Iterable[tuple[str, Content]]) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         archive.comment = bytes(_CHECKSUM_BYTES)
         for name, content in files:
             member = zipfile.ZipInfo(name)
-            member.external_attr = 0o644 << 16
+            member.external_attr, member.file_size = 0o644 << 16, _size(content)
             if name.endswith(".safetensors"):  # Stored and aligned, to be mapped in place.
-                zip64 = 20 if len(content) * 1.05 > zipfile.ZIP64_LIMIT else 0
+                zip64 = 20 if member.file_size * 1.05 > zipfile.ZIP64_LIMIT else 0
                 padding = -(file.tell() + _LOCAL_HEADER.size + len(name) + 4 + zip64) % _ALIGNMENT
                 member.extra = struct.pack(f"<HH{padding}x", 0xD935, padding)  # Android's zipalign uses this tag.
             else:
                 member.compress_type = zipfile.ZIP_DEFLATED
-            archive.writestr(member, content)
+            with archive.open(member, "w") as opened:
+                opened.writelines(_parts(content))
     end = file.seek(-_CHECKSUM_BYTES, os.SEEK_END)
     checksum = _checksum(file, end)
     file.seek(end)
@@ -320,4 +346,5 @@ def _inconsistency(found: Tensors, bundle: Bundle) -> str | None:
             return f"{spec.name!r} is frozen, but differs from the one in {BUNDLE}"
         if untied := [alias for alias in spec.aliases if not np.array_equal(found[alias], array, equal_nan=True)]:
             return f"{untied[0]!r} is tied to {spec.name!r}, but differs from it"
+        release([bundle.frozen.get(spec.name)])
     return None

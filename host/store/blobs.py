@@ -20,6 +20,7 @@ from device_runtime import tensors
 from device_runtime.bundle.archive import Bundle
 from device_runtime.compression import Codec
 from device_runtime.files import write_atomically
+from device_runtime.mapping import in_chunks
 from device_runtime.protocol.messages import Blob, BundleParts
 from device_runtime.tensors import Tensors
 from host.store.names import BUNDLE, LEAN_BUNDLE, LIVE, SPARE_BUNDLE, damaged
@@ -52,8 +53,11 @@ class CheckedFile:
 
     @classmethod
     def holding(cls, path: Path, content: bytes | memoryview) -> Self:
-        starts = range(0, len(content), CHUNK_BYTES)
-        return cls._of(path, (memoryview(content)[start : start + CHUNK_BYTES] for start in starts))
+        return cls._of(path, in_chunks(content))
+
+    @classmethod
+    def encoding(cls, path: Path, weights: Tensors) -> Self:
+        return cls._of(path, tensors.encode_in_parts(weights))
 
     @classmethod
     def as_found(cls, path: Path) -> Self:
@@ -91,12 +95,16 @@ class CheckedFile:
         return False
 
     @classmethod
-    def _of(cls, path: Path, chunks: Iterable[bytes | memoryview]) -> Self:
-        digest, size, crcs = hashlib.sha256(), 0, []
-        for chunk in chunks:
-            digest.update(chunk)
-            size += len(chunk)
-            crcs.append(zlib.crc32(chunk))
+    def _of(cls, path: Path, parts: Iterable[bytes | memoryview]) -> Self:
+        """Return the file that holds the `parts`, which may be of any sizes."""
+        digest, size, crcs = hashlib.sha256(), 0, list[int]()
+        for rest in map(memoryview, parts):
+            digest.update(rest)
+            while rest:
+                room = CHUNK_BYTES - size % CHUNK_BYTES
+                piece, rest = rest[:room], rest[room:]
+                crcs.append(zlib.crc32(piece, crcs.pop() if room < CHUNK_BYTES else 0))
+                size += len(piece)
         return cls(path, Blob(sha256=digest.hexdigest(), size=size), tuple(crcs))
 
 
@@ -112,9 +120,8 @@ class BlobFolder:
         return self._folder / f"{blob.sha256}.safetensors"
 
     def write(self, weights: Tensors) -> Blob:
-        content = tensors.encode(weights)
-        file = CheckedFile.holding(self._folder, content)
-        write_atomically(path := self.path(file.blob), content, private=self._is_private)
+        file = CheckedFile.encoding(self._folder, weights)
+        write_atomically(path := self.path(file.blob), tensors.encode_in_parts(weights), private=self._is_private)
         self.checked[file.blob.sha256] = replace(file, path=path)
         return file.blob
 
@@ -145,7 +152,7 @@ class BlobFolder:
 
 def copy_of(blob: Blob, candidates: Iterable[Tensors]) -> Tensors | None:
     """Return the first of `candidates` that is exactly what `blob` names, or None."""
-    return next((each for each in candidates if hashlib.sha256(tensors.encode(each)).hexdigest() == blob.sha256), None)
+    return next((each for each in candidates if CheckedFile.encoding(Path(), each).blob == blob), None)
 
 
 class Downloads:

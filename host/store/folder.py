@@ -157,7 +157,7 @@ class RunFolder:
         self.begin()
         self._has_results = True
         metadata: dict[str, str] | None = {"seeded_noise": seeded_noise} if seeded_noise else None
-        write_atomically(self.path / name, tensors.encode(self.model.bundle.state_dict(weights), metadata))
+        write_atomically(self.path / name, tensors.encode_in_parts(self.model.bundle.state_dict(weights), metadata))
 
     def retract_results(self) -> None:
         """Remove the results once a newer version is committed. After a `kill -9`, they would pass for the last."""

@@ -5,7 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from device_runtime.files import replacing, sync_folder
+from device_runtime.files import sync_folder, write_atomically
+from device_runtime.mapping import in_chunks
 from device_runtime.protocol.messages import Blob
 from host.store.blobs import CheckedFile, tolerating_damage
 
@@ -20,8 +21,7 @@ class PublishedFiles:
 
     def write(self, content: bytes | memoryview) -> Blob:
         file = CheckedFile.holding(self._folder, content)
-        with replacing(path := self._folder / file.blob.sha256, private=True) as copy:
-            copy.write(content)
+        write_atomically(path := self._folder / file.blob.sha256, in_chunks(content), private=True)
         for folder in self._folder.parents[:2]:  # The folder itself may be new.
             sync_folder(folder)
         self.checked[file.blob.sha256] = replace(file, path=path)

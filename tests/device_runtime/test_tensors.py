@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
+import safetensors.numpy
 
+from device_runtime import tensors
 from device_runtime.tensors import VectorLayout, flatten, is_finite
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -31,3 +33,13 @@ def test_a_layout_joins_tensors_in_its_own_order_and_splits_them_as_views():
         np.testing.assert_array_equal(tensor, named[name], strict=True)
         assert np.shares_memory(tensor, vector)
     assert flatten([], np.float64).shape == (0,)
+
+
+@pytest.mark.parametrize("metadata", [None, {}, {"report": 'é "\n\x01'}])
+def test_a_file_has_the_very_bytes_that_the_library_writes(metadata):
+    """Stored runs know their versions by the checksums of what the library wrote."""
+    grid = np.arange(6, dtype=np.float32).reshape(2, 3)
+    given = {f"é{place}": grid.astype(code) for place, code in enumerate("?bBhHiIqQefd")}
+    given |= {"turned": grid.T, "count": np.array(5), "none": grid[:0], "swapped": grid.astype(">f4"), "Z": grid}
+    expected = safetensors.numpy.save({name: np.asarray(each, order="C") for name, each in given.items()}, metadata)
+    assert tensors.encode(given, metadata) == b"".join(tensors.encode_in_parts(given, metadata)) == expected

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from device_runtime import tensors
 from host.service.access import ADMIN_JOBS
 from tests.support.service import serving
 from tests.support.standing import members, standing
@@ -54,12 +53,3 @@ def test_a_job_that_ended_before_the_host_started_can_be_downloaded(tmp_path):
         files = unzipped(host.call("GET", f"{ADMIN_JOBS}/{job}/download"))
     assert value_in(files) == 3
     assert b'data-state="finished"' in files["report.html"]
-
-
-def test_tensors_in_parts_are_what_the_library_reads():
-    grid = np.arange(6, dtype=np.float32).reshape(2, 3)
-    given = {"flag": np.array([True, False, True]), "turned": grid.T, "count": np.array(5), "none": grid[:0]}
-    found = safetensors.numpy.load(b"".join(tensors.encode_in_parts(given)))
-    assert found.keys() == given.keys()
-    for name, array in given.items():
-        np.testing.assert_array_equal(found[name], array, strict=True)
