@@ -4,7 +4,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from device_runtime.errors import ConfigError, EdgeError
+from device_runtime.errors import ConfigError, EdgeError, ResourceError
 
 if TYPE_CHECKING:
     from device_runtime.client.device import Device
@@ -51,6 +51,7 @@ __all__ = [
     "Metric",
     "PersonalModel",
     "PrivacyPolicy",
+    "ResourceError",
     "Signal",
     "Transform",
     "process_train_config",

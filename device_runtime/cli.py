@@ -63,6 +63,15 @@ def run(
         typer.Option(metavar="KEY=VALUE", help="A fact for a job's eligibility, which stays here. Repeat it for more."),
     ] = None,
     sign_in_file: SignInFile = None,
+    threads: Annotated[
+        int | None, typer.Option(metavar="N", help="How many threads to train with. By default the job's number.")
+    ] = None,
+    max_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The memory for a job, as in 400MB. By default what is free.")
+    ] = None,
+    max_disk: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The disk for a job, as in 1GB. By default what is free.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Take part in a job until it is over, or in a population's jobs until stopped."""
@@ -75,7 +84,17 @@ def run(
             raise EdgeError("--policy replaces the stored policy, and --lift-policy forgets it; give one of the two")
         privacy = PrivacyPolicy.load(policy) if policy else ANY_TERMS if lift_policy else None
         attributes, token = _attributes(attribute or []), _sign_in_token(sign_in_file)
-        device = Device(link, data, state, privacy=privacy, attributes=attributes, sign_in_token=token)
+        device = Device(
+            link,
+            data,
+            state,
+            privacy=privacy,
+            attributes=attributes,
+            sign_in_token=token,
+            threads=threads,
+            max_memory=max_memory,
+            max_disk=max_disk,
+        )
         with stop_requests(device.abort):
             summary = device.run()
     facts = asdict(summary)

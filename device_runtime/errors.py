@@ -44,6 +44,14 @@ class TemporaryError(EdgeError):
     """A fault of the surroundings, such as a lack of room. The same command may succeed later."""
 
 
+class ResourceError(TemporaryError):
+    """A job that needs more than the device has. `resource` is `memory` or `disk`, and the amounts are in bytes."""
+
+    def __init__(self, message: str, resource: str, needed: int, available: int) -> None:
+        super().__init__(message)
+        self.resource, self.needed, self.available = resource, needed, available
+
+
 def first_line(error: BaseException) -> str:
     """Return the first line of a library's message, to quote within a sentence of ours."""
     return str(error).strip().partition("\n")[0].rstrip(".")

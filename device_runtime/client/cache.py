@@ -6,6 +6,7 @@ weights of one job are still there when the next job's manifest turns out to lis
 
 import hashlib
 import re
+import shutil
 from collections import Counter
 from collections.abc import Callable, Collection, Generator
 from contextlib import closing, suppress
@@ -90,19 +91,30 @@ class BlobCache:
             write_atomically(self._folder / _LAST_LOADED, "\n".join(sorted(hashes)).encode())
             self.keep_only(())
 
-    def clear(self) -> None:
-        """Evict all that is not pinned."""
+    def space(self, hashes: Collection[str]) -> tuple[int, int, int]:
+        """Return the bytes that are free on the disk, that the blobs of `hashes` take, and that `clear` would free."""
+        sizes = [(sha256, path.stat().st_size) for sha256, path in self._files()]
+        wanted = {*hashes, *self._pinned()}
+        own = sum(size for sha256, size in sizes if sha256 in hashes)
+        return shutil.disk_usage(self._folder).free, own, sum(size for sha256, size in sizes if sha256 not in wanted)
+
+    def clear(self, hashes: Collection[str] = ()) -> None:
+        """Evict all but `hashes` and what is pinned."""
         with suppress(OSError):
             (self._folder / _LAST_LOADED).unlink()
-        self.keep_only(())
+        self.keep_only(hashes)
 
     def keep_only(self, hashes: Collection[str]) -> None:
         """Evict all but `hashes`, what is pinned, and the bundle that was last loaded."""
         wanted = {*hashes, *self._pinned(), *self._last_loaded()}
-        for path in self._folder.glob("*") if self._evicts else ():
-            if (match := _BLOB_FILE.fullmatch(path.name)) and match[1] not in wanted:
+        for sha256, path in self._files() if self._evicts else ():
+            if sha256 not in wanted:
                 with suppress(OSError):  # Windows keeps a file that is still mapped.
                     path.unlink()
+
+    def _files(self) -> list[tuple[str, Path]]:
+        """Return each blob, part of one and note, with the blob's hash."""
+        return [(match[1], path) for path in self._folder.glob("*") if (match := _BLOB_FILE.fullmatch(path.name))]
 
     def _last_loaded(self) -> set[str]:
         with suppress(OSError, UnicodeError):

@@ -7,7 +7,10 @@ from os import PathLike
 from pathlib import Path
 from typing import NoReturn, Self
 
+from pydantic import ValidationError
+
 from device_runtime.bundle.eligibility import Attributes, checked_attributes
+from device_runtime.bundle.resources import Size, Threads
 from device_runtime.bundle.signers import Signers
 from device_runtime.client.cache import BlobCache
 from device_runtime.client.checked_data import CheckedData
@@ -18,6 +21,7 @@ from device_runtime.client.leaving import Departure, leave_job, leave_population
 from device_runtime.client.loop import DeviceLoop
 from device_runtime.client.member import Member, MemberFolder, MemberRecord, SignInToken
 from device_runtime.client.promoted import InferenceModel, ModelKeeper
+from device_runtime.client.room import Allowance
 from device_runtime.client.runtime import DeviceOptions, JobRuntime
 from device_runtime.client.state import StateStore, job_key, listed_job_key
 from device_runtime.client.waiting import AbortSignal, Step
@@ -30,6 +34,7 @@ from device_runtime.pipeline.state import local_tensors
 from device_runtime.privacy.policy import PrivacyPolicy
 from device_runtime.protocol.link import JoinLink
 from device_runtime.protocol.messages import Blob, BundleParts
+from device_runtime.schema import Schema, explain
 
 _FIX = "run a Device with keep_model=True while the job's host is up"
 
@@ -66,6 +71,19 @@ class Summary:
     """Why it was asking for no training task when it stopped, as `Device.why_idle` says."""
 
 
+class _Limits(Schema):
+    threads: Threads | None
+    max_memory: Size | None
+    max_disk: Size | None
+
+    @classmethod
+    def of(cls, **given: object) -> Self:
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise EdgeError(explain(error)) from None
+
+
 class Device:
     """One device in the job or the population that `link` names. A mistake, or the host's refusal, raises `EdgeError`.
 
@@ -78,6 +96,10 @@ class Device:
     including none. With `keep_model` it holds on to the latest version that it has seen, and fetches the last when the
     job ends, for `personalize`. A job's `eligibility` is tested on `attributes`, which never leave the device. They are
     a dict, or a function that returns one and is asked before each check-in.
+
+    It trains on so many `threads`, by default the job's, up to its cores. A job that needs more memory or disk than the
+    system has free raises `ResourceError` before its weights are downloaded. `max_memory` and `max_disk`, in bytes or
+    as in `"400MB"`, take the place of the system's figures.
 
     A population's device goes from job to job, and skips any that is below the link's privacy floor or does not fit it.
     Where users must sign in, `sign_in_token` is the JWT from the app's back end, or a function that returns a fresh
@@ -98,6 +120,9 @@ class Device:
         keep_model: bool = False,
         attributes: Attributes | Callable[[], Attributes] | None = None,
         sign_in_token: SignInToken = None,
+        threads: int | None = None,
+        max_memory: int | str | None = None,
+        max_disk: int | str | None = None,
     ) -> None:
         if not isinstance(privacy, PrivacyPolicy | None):
             raise EdgeError(f"privacy is a {type(privacy).__name__}; give a PrivacyPolicy, such as PrivacyPolicy()")
@@ -106,7 +131,9 @@ class Device:
         self._attributes = attributes if callable(attributes) else checked_attributes(attributes or {})
         self._signal, self._sign_in_token = AbortSignal(may_train), sign_in_token
         self._host = HostClient(self._link, self._signal)
-        self._options = DeviceOptions("onnx", self._components, in_filters, out_filters)
+        limits = _Limits.of(threads=threads, max_memory=max_memory, max_disk=max_disk)
+        allowance = Allowance(limits.max_memory, limits.max_disk)
+        self._options = DeviceOptions("onnx", self._components, in_filters, out_filters, limits.threads, allowance)
         self._member_folder = MemberFolder(self._state, self._link)
         sibling = self._member_folder.model_files if self._link.is_of_population else None
         self._cache = BlobCache(self._state / BLOBS, self._pinned, sibling=sibling)
@@ -189,7 +216,7 @@ class Device:
         if not any((path / name).exists() for name in (STATE, BLOBS)) and not self._open:  # Opening would create it.
             raise EdgeError(f"{path} is not a device's state folder; check the path, or {_FIX}")
         with nullcontext(self._open[0]) if self._open else closing(StateFolder(path, sends=False)) as folder:
-            model = _cached_model(path, *self._held_job(folder, job), self._components, folder)
+            model = _cached_model(path, *self._held_job(folder, job), self._options, folder)
         return model.fine_tune(data, epochs=epochs, lr=lr, only=only, seed=seed)
 
     def leave(self) -> Departure:
@@ -294,9 +321,7 @@ class Device:
         return folder.memory.blobs() | (loop.needed if isinstance(loop, Follower) else set())
 
 
-def _cached_model(
-    path: Path, job: str, signers: Signers, components: Mapping[str, type], store: StateStore
-) -> PersonalModel:
+def _cached_model(path: Path, job: str, signers: Signers, options: DeviceOptions, store: StateStore) -> PersonalModel:
     """Open the version that a state folder keeps, with no host. The hashes, signer and self-test are checked again."""
     if not (job in store.memory.jobs and (cached := store.memory.jobs[job].cached_model)):
         raise EdgeError(f"{path} holds no model of this job; {_FIX}")
@@ -305,9 +330,10 @@ def _cached_model(
         raise EdgeError(f"{path / BLOBS / blob.sha256} is missing or damaged, and with it the model; {_FIX}")
 
     # The model gets a runtime of its own, so that it shares no program with a later task.
-    runtime = JobRuntime(BlobCache(path / BLOBS, evicts=False), signers, DeviceOptions(components=components))
+    options = DeviceOptions(components=options.components, threads=options.threads)
+    runtime = JobRuntime(BlobCache(path / BLOBS, evicts=False), signers, options)
     runtime.inspect(BundleParts(bundle=cached.bundle, detached=cached.detached), offline)
     runtime.load(offline)
     runtime.run_self_test()
     weights = runtime.weights(cached.weights, offline) | local_tensors(runtime.model.bundle, store.state(job))
-    return PersonalModel(runtime.model, weights, components, cached.version)
+    return PersonalModel(runtime.model, weights, options.components, cached.version)

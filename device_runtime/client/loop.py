@@ -25,14 +25,14 @@ from device_runtime.client.state import CachedModel, Membership, Outgoing, State
 from device_runtime.client.transport import HostUnavailable
 from device_runtime.client.uploader import Uploader
 from device_runtime.client.waiting import AbortSignal, Outage, Step, bounded
-from device_runtime.errors import TemporaryError
+from device_runtime.errors import ResourceError, TemporaryError
 from device_runtime.failures import Aborted, Failure, stop_if_aborted
 from device_runtime.interfaces import DataSource
 from device_runtime.pipeline.readiness import Idle
 from device_runtime.pipeline.state import DeviceState
 from device_runtime.privacy.ledger import Ledger
 from device_runtime.privacy.policy import ANY_TERMS, admit_ledger, admit_ledger_above
-from device_runtime.protocol.link import JoinLink
+from device_runtime.protocol.link import IdleReason, JoinLink
 from device_runtime.protocol.messages import (
     Blob,
     Cause,
@@ -232,8 +232,20 @@ class DeviceLoop:
 
     def _load(self, host: HostClient) -> None:
         if not self._is_loaded:
+            if not self._is_emulated:
+                self._require_room(host)
             self._runtime.load(partial(host.download, self._membership.credential))
             self._is_loaded = True
+
+    def _require_room(self, host: HostClient) -> None:
+        """Refuse a job that does not fit, and tell the host which resource is short, but not by how much."""
+        try:
+            self._runtime.require_room()
+        except ResourceError as error:
+            reason: IdleReason = "too_little_memory" if error.resource == "memory" else "too_little_disk"
+            with suppress(HostRefusal, HostUnavailable):
+                host.stand_by(self._membership.credential, reason)
+            raise
 
     def _unmet_condition(self) -> Idle | None:
         eligibility = self._runtime.model.manifest.eligibility

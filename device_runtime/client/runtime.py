@@ -18,6 +18,7 @@ from device_runtime.bundle.archive import MAX_MANIFEST_BYTES, MAX_UNPACKED_BYTES
 from device_runtime.bundle.manifest import Manifest
 from device_runtime.bundle.signers import Signers
 from device_runtime.client.cache import BlobCache, Download
+from device_runtime.client.room import Allowance, require_room
 from device_runtime.components import registry
 from device_runtime.compression import Codec
 from device_runtime.engines.compiled import CompiledModel
@@ -39,12 +40,15 @@ _ROOM_FOR_METADATA = 1 << 20
 
 @dataclass(frozen=True)
 class DeviceOptions:
-    """The engine, component types and filters that an app brings to a job."""
+    """The engine, component types, filters and limits that an app brings to a job."""
 
     engine: str = "onnx"
     components: Mapping[str, type] = field(default_factory=dict)
     in_filters: Sequence[Filter] = ()
     out_filters: Sequence[Filter] = ()
+    threads: int | None = 1
+    """None leaves the number to the job."""
+    allowance: Allowance = field(default_factory=Allowance)
 
 
 @dataclass
@@ -130,6 +134,10 @@ class JobRuntime:
                 self._loaded = self._assemble(parts, bundle, policy)
             return self._loaded.model.manifest
 
+    def require_room(self) -> None:
+        """Raise ResourceError unless the device has the memory and the disk for the bundle that `inspect` accepted."""
+        require_room(self.model.manifest, self.parts, self._cache, self._options.allowance)
+
     def load(self, download: Download) -> None:
         """Complete the bundle that `inspect` has accepted, and download those detached files that the cache lacks."""
         assert self._loaded
@@ -190,7 +198,7 @@ class JobRuntime:
         for name in bundle.manifest.component_types:
             if name not in self._types and f"{name.partition('.')[0]}.*" not in self._types:
                 raise ConfigError(f"the job needs the component type {name!r:.80}; give it to Device in `components`")
-        model = CompiledModel(bundle, options.engine)
+        model = CompiledModel(bundle, options.engine, options.threads or bundle.manifest.device.threads)
         pipeline = Pipeline(model, options.components, options.in_filters, options.out_filters, policy, self.floors)
         return _LoadedBundle(parts, model, pipeline, policy)
 
@@ -202,7 +210,7 @@ def _most_bytes(manifest: Manifest) -> int:
 
 
 def _self_test_once(model: CompiledModel, note: Path) -> None:
-    passed = f"passed on {model.runtime}, NumPy {np.__version__}, {platform.machine()}\n".encode()
+    passed = f"passed on {model.runtime}, NumPy {np.__version__}, {platform.machine()}, {model.threads}\n".encode()
     with suppress(OSError):
         if note.read_bytes() == passed:
             return

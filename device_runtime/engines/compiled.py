@@ -17,6 +17,7 @@ from device_runtime.engines.interface import NO_PREDICTIONS, Draws, InferenceSes
 from device_runtime.engines.self_test import Stream
 from device_runtime.errors import BundleError, DataError
 from device_runtime.interfaces import Batch, by_name, rows_in
+from device_runtime.machine import usable_cores
 from device_runtime.tensors import Array, Tensors
 
 Outputs = dict[tuple[str, str], Array]
@@ -189,10 +190,11 @@ def _named(part: Any, name: str) -> Any:
 class CompiledModel:
     """A bundle's model on an engine. It loads each program on first use, and is for one thread at a time."""
 
-    def __init__(self, bundle: Bundle, engine: str = "onnx") -> None:
+    def __init__(self, bundle: Bundle, engine: str = "onnx", threads: int = 1) -> None:
         if engine not in ENGINES or engine not in bundle.manifest.engines:
             raise BundleError(f"{bundle.path} has no program for {engine}; package it with --engines {engine}")
         self.bundle, self.manifest, self.engine = bundle, bundle.manifest, engine
+        self.threads = min(threads, usable_cores())
 
     def train(self, weights: Tensors, lr: float, draws: Draws) -> "CompiledTraining":
         """Begin a task from `weights`, which are left untouched, with fresh optimizer state."""
@@ -216,7 +218,7 @@ class CompiledModel:
         return {name: total for (_, name), total in self._score.run(slots).items()}
 
     def with_proximal_mu(self, mu: float) -> "CompiledModel":
-        other = CompiledModel(self.bundle, self.engine)
+        other = CompiledModel(self.bundle, self.engine, self.threads)
         other.manifest = with_mu(self.manifest, mu)
         return other
 
@@ -259,7 +261,7 @@ class CompiledModel:
     def _load(self, program: Program, *, forgetful: bool = False) -> LoadedProgram:
         load = self._module.load_forgetful if forgetful else self._module.load
         files = (self.bundle.read(stage.files[self.engine]) for stage in program.stages)
-        return LoadedProgram(program, [load(bytes(file)) for file in files])
+        return LoadedProgram(program, [load(bytes(file), self.threads) for file in files])
 
 
 class CompiledTraining:

@@ -1,12 +1,14 @@
-"""The stock ExecuTorch runtime, on one thread. Its Python bindings need torch."""
+"""The stock ExecuTorch runtime. Its Python bindings need torch."""
 
 import contextlib
+import gc
 import io
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
+from weakref import WeakSet
 
 from device_runtime.errors import EdgeError, first_line
 from device_runtime.tensors import Array
@@ -34,12 +36,34 @@ RUNTIME = f"ExecuTorch {version('executorch')}"
 # Frozen weights are read-only memory maps, and no program writes to its inputs.
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
 
-with contextlib.redirect_stderr(io.StringIO()):  # The runtime narrates its search for the processor's cores.
-    runtime._unsafe_reset_threadpool(1)
+
+class _ThreadPool:
+    """The runtime's one pool. A loaded program holds on to it, so it can be replaced only while there is none."""
+
+    def __init__(self) -> None:
+        self._users: WeakSet[object] = WeakSet()
+        self._resize(1)
+
+    def lend(self, user: object, threads: int) -> None:
+        if threads != self._threads:
+            gc.collect()
+            if self._users:
+                raise EdgeError(f"ExecuTorch has one pool for a process, and its {self._threads} threads are in use")
+            self._resize(threads)
+        self._users.add(user)
+
+    def _resize(self, threads: int) -> None:
+        with contextlib.redirect_stderr(io.StringIO()):  # The runtime narrates its search for the processor's cores.
+            runtime._unsafe_reset_threadpool(threads)
+        self._threads = threads
+
+
+_POOL = _ThreadPool()
 
 
 class ExecuTorchSession:
-    def __init__(self, program: bytes) -> None:
+    def __init__(self, program: bytes, threads: int = 1) -> None:
+        _POOL.lend(self, threads)
         self._program = program  # The runtime reads these bytes where they lie.
         verification = runtime.Verification.InternalConsistency
         loaded = runtime._load_program_from_buffer(program, program_verification=verification)
@@ -54,11 +78,11 @@ class ExecuTorchSession:
 class _ForgetfulSession:
     """A session that loads the program and copies the inputs for each run, since a program may write to both."""
 
-    def __init__(self, program: bytes) -> None:
-        self._program = program
+    def __init__(self, program: bytes, threads: int = 1) -> None:
+        self._program, self._threads = program, threads
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
-        return ExecuTorchSession(self._program).run([array.copy() for array in inputs])
+        return ExecuTorchSession(self._program, self._threads).run([array.copy() for array in inputs])
 
 
 load, load_forgetful = ExecuTorchSession, _ForgetfulSession

@@ -1,4 +1,4 @@
-"""The stock ONNX Runtime, on one thread."""
+"""The stock ONNX Runtime."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -32,11 +32,12 @@ _MAX_NESTING = 4
 
 
 class OnnxSession:
-    def __init__(self, program: bytes) -> None:
+    def __init__(self, program: bytes, threads: int = 1) -> None:
         if _FILE_KEY.search(program):
             raise BundleError("a program of the job would read a file of this device's; package the job again")
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
+        options.intra_op_num_threads = threads
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # It would drain a battery.
         options.log_severity_level = 4  # Faults reach the caller as exceptions.
         options.add_session_config_entry("session.load_model_format", "ONNX")  # It would otherwise guess the format.
         self._session = onnxruntime.InferenceSession(program, options, providers=["CPUExecutionProvider"])
@@ -50,9 +51,9 @@ class OnnxSession:
 load = OnnxSession
 
 
-def load_forgetful(program: bytes) -> OnnxSession:
+def load_forgetful(program: bytes, threads: int = 1) -> OnnxSession:
     _check_pure(program)
-    return OnnxSession(program)
+    return OnnxSession(program, threads)
 
 
 def _check_pure(program: bytes) -> None:

@@ -124,8 +124,11 @@ CHECK_IN = f"{JOB}/check-in"
 STAND_BY = f"{JOB}/stand-by/{{reason}}"
 """POST with no body, for a `CheckInResponse`, in place of checking in. The device takes no training task for now."""
 
-IdleReason = Literal["ineligible", "too_few_examples", "no_labels"]
-"""Why a device stands by. One that is not `ineligible` may still be asked to evaluate."""
+IdleReason = Literal["ineligible", "too_few_examples", "no_labels", "too_little_memory", "too_little_disk"]
+"""Why a device stands by."""
+
+TAKES_NO_TASK: tuple[IdleReason, ...] = "ineligible", "too_little_memory", "too_little_disk"
+"""The reasons that keep a device out of a job altogether. With any other, it may still be asked to evaluate."""
 
 NEWEST = f"{JOB}/newest"
 """GET the latest `Version`, to keep. A host whose job is over then waits for the device to check in once more."""

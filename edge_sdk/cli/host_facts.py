@@ -87,6 +87,8 @@ def _job_rows(job: Facts) -> Iterator[tuple[str, str | list[str]]]:
     yield "Version", f"{_progress(job)}; kept: {', '.join(map(str, job['versions']))}"
     kinds = "enrolled", "seen", "working", "retired", "revoked", *(["left"] if job["left"] else [])
     yield "Devices", ", ".join(f"{job[key]:,} {key}" for key in kinds)
+    if idle := job.get("standing_by"):
+        yield "Standing by", ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in idle.items())
     buffered = f"{job['buffered']:,} of {job['devices_per_round']:,}"
     yield "Updates", f"{job['updates']:,} in the model, {buffered} towards the next version"
     settings = ", ".join(f"{key}={job[key]:.10g}" for key in ("devices_per_round", "round_timeout", "lr"))

@@ -13,8 +13,8 @@ from device_runtime.engines import ENGINES, import_engine
 from device_runtime.errors import EdgeError
 from device_runtime.interfaces import Signal
 from device_runtime.interrupts import stop_requests
+from device_runtime.machine import usable_cores
 from device_runtime.protocol.link import JoinLink
-from edge_sdk.emulator.backends.base import usable_cores
 from edge_sdk.emulator.backends.pool import WorkerPool
 from edge_sdk.emulator.backends.processes import ProcessBackend
 from edge_sdk.emulator.eligibility import eligible_devices

@@ -12,6 +12,12 @@ from host.service.status import Hindrance
 GRACE_SECONDS = 5.0
 """A round that is younger than this may simply be gathering its devices."""
 
+_IDLE_WORDS = {cause.value: cause.words for cause in Cause} | {
+    "ineligible": "it does not meet the job's eligibility",
+    "too_little_memory": "it has less memory than the bundle needs; start the job with a lower device.max_memory",
+    "too_little_disk": "it has no room on its disk for the bundle; shrink that with model.frozen_dtype",
+}
+
 
 def seconds_since_version(state: ServedState) -> float:
     began = state.progress.round_began if state.coordinator.version else 0.0
@@ -41,9 +47,8 @@ def hindrance_in(state: ServedState, usual_seconds: float) -> Hindrance | None:
 
 def _standing_by(roster: DeviceRegistry) -> str:
     """Return a further sentence for each reason that devices have given for standing by."""
-    words = {cause.value: cause.words for cause in Cause} | {"ineligible": "it does not meet the job's eligibility"}
     return "".join(
-        f". {figures.count(len(devices), 'device')} standing by, each because {words[reason]}"
+        f". {figures.count(len(devices), 'device')} standing by, each because {_IDLE_WORDS[reason]}"
         for reason, devices in roster.idle.items()
         if devices
     )

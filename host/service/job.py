@@ -18,7 +18,7 @@ from typing import Self
 from pydantic import ValidationError
 
 from device_runtime.bundle.archive import Bundle
-from device_runtime.protocol.link import IdleReason, Session
+from device_runtime.protocol.link import TAKES_NO_TASK, IdleReason, Session
 from device_runtime.protocol.messages import (
     Acknowledgement,
     CheckInResponse,
@@ -197,7 +197,7 @@ class ServedJob:
         if state.stand_by(device, idle) and idle:  # A round or an evaluation may have been waiting for it alone.
             await self._committer.durable()
             state = self._committer.require_state()
-        if idle != "ineligible" and (evaluation := await self._evaluation.check_in(device)):
+        if idle not in TAKES_NO_TASK and (evaluation := await self._evaluation.check_in(device)):
             return evaluation
         if idle:
             state.hear(device)
@@ -308,6 +308,7 @@ class ServedJob:
             retired=len(state.coordinator.retired),
             revoked=len(state.roster.revoked),
             left=len(state.roster.left),
+            standing_by={reason: len(devices) for reason, devices in state.roster.idle.items() if devices},
             updates=totals["updates"],
             bytes_up=totals["bytes_up"],
             bytes_down=totals["bytes_down"],

@@ -10,7 +10,7 @@ from typing import NamedTuple, get_args
 
 from device_runtime.bundle.manifest import Manifest
 from device_runtime.protocol.abilities import why_incapable
-from device_runtime.protocol.link import IdleReason, Session
+from device_runtime.protocol.link import TAKES_NO_TASK, IdleReason, Session
 from device_runtime.protocol.messages import Enrolment
 from host.privacy.participation import Participation
 from host.rounds.coordinator import Coordinator
@@ -61,7 +61,7 @@ class DeviceRegistry:
         self.gone = self.revoked | retired | self.left
         """The devices that are revoked, have retired or have left."""
         self.unheard = {device for device, count in self.updates.items() if not count} - self.gone
-        """The devices that are ineligible, or have not yet asked for work. One whose data is unfit never will."""
+        """The devices that take no task, or have not yet asked for work. One whose data is unfit never will."""
         self.idle: dict[IdleReason, set[str]] = {reason: set() for reason in get_args(IdleReason)}
         """The devices that stand by, by their reason. They say so again and again, so it is not stored."""
         self.barred: set[str] = set()
@@ -82,7 +82,7 @@ class DeviceRegistry:
     @property
     def empty(self) -> int:
         """How many of the willing devices have nothing to train on. They may still evaluate."""
-        return sum(len(devices) for reason, devices in self.idle.items() if reason != "ineligible")
+        return sum(len(devices) for reason, devices in self.idle.items() if reason not in TAKES_NO_TASK)
 
     def are_everyone(self, devices: Collection[str]) -> bool:
         """Whether no other device that asks for work is left."""
@@ -123,7 +123,7 @@ class DeviceRegistry:
 
     def hear(self, device: str, now: float) -> None:
         """Note that a device has asked for work, or is answering."""
-        if device in self.idle["ineligible"]:
+        if self._takes_no_task(device):
             return
         self.unheard.discard(device)
         if device not in self.gone:
@@ -139,7 +139,7 @@ class DeviceRegistry:
             self.idle[was].remove(device)
         if reason:
             self.idle[reason].add(device)
-        if reason == "ineligible":
+        if reason in TAKES_NO_TASK:
             self.unheard.add(device)
             self.recent.pop(device, None)
         else:
@@ -168,7 +168,7 @@ class DeviceRegistry:
     def review(self, devices: Iterable[str], participation: Participation | None) -> None:
         """Bar or readmit `devices`, whose standing under the limits on participation may have changed."""
         for device in devices:
-            is_out = device in self.gone or device in self.idle["ineligible"]
+            is_out = device in self.gone or self._takes_no_task(device)
             if participation and not participation.allows(device) and not is_out:
                 self.barred.add(device)
             else:
@@ -178,6 +178,9 @@ class DeviceRegistry:
         self.unheard.discard(device)
         self.contributors += not self.updates[device] and device not in self.gone
         self.updates[device] += 1
+
+    def _takes_no_task(self, device: str) -> bool:
+        return any(device in self.idle[reason] for reason in TAKES_NO_TASK)
 
 
 class EnrolmentTimeout:

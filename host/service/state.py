@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from device_runtime.bundle.manifest import Manifest
-from device_runtime.protocol.link import IdleReason, Session
+from device_runtime.protocol.link import TAKES_NO_TASK, IdleReason, Session
 from device_runtime.protocol.messages import Blob, Cause, Code, Report, Task, cause_of
 from device_runtime.tensors import Array
 from host.aggregation.layout import VECTOR
@@ -237,7 +237,7 @@ class ServedState:
         self._unable.discard(device)
         if reason:
             self.coordinator.release(device, gave_back="it gave its task back to stand by")
-        if reason == "ineligible":
+        if reason in TAKES_NO_TASK:
             self.run.evaluations.receive(device, Scoring("failed"))
         self.is_dirty = True
         return True

@@ -112,6 +112,8 @@ class JobStatus(Schema):
     revoked: int
     left: int
     """Devices that have left, and have not joined again."""
+    standing_by: dict[str, int] = Field({}, exclude_if=lambda counts: not counts)
+    """How many devices take no training task, by the reason that they have given since this host started."""
     updates: int
     """The updates in all the versions so far. The two totals of bytes are of those versions too."""
     bytes_up: int

@@ -3,12 +3,12 @@
 A back end only carries calls. Order, rerunning, errors and logs are the pool's business, and so the same for all.
 """
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Self
 
 from device_runtime.errors import EdgeError
+from device_runtime.machine import usable_cores
 
 Handler = Callable[[Any, Any], Any]
 """`handler(shared, item)`. It is small and can be pickled until its first call, and has state from then on."""
@@ -69,7 +69,3 @@ class Backend(ABC):
 
         Return quickly, and leave any waiting to the first `run`, which `kill` can interrupt.
         """
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

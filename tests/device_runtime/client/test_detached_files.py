@@ -3,12 +3,14 @@
 import hashlib
 import json
 import mmap
+import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from device_runtime import EdgeError, PersonalModel, PrivacyPolicy
+from device_runtime import EdgeError, PersonalModel, PrivacyPolicy, ResourceError
 from device_runtime.bundle.archive import DETACHED, FROZEN, Bundle
 from device_runtime.client.cache import BlobCache
 from device_runtime.errors import BundleError
@@ -21,7 +23,7 @@ LEAN_BYTES = 40_000
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    with hosting_both_rates(tmp_path_factory.mktemp("rates"), 5) as served:
+    with hosting_both_rates(tmp_path_factory.mktemp("rates"), 6) as served:
         yield served
 
 
@@ -53,6 +55,21 @@ def test_a_declined_job_costs_only_its_lean_bundle_and_evicts_no_weights(served,
             device_at(relay.link, privacy=PrivacyPolicy()).run()
         assert len(relay.downloads) == 1 and len(cached_in(state)) == 3 + 1
     assert len(downloads_in(served["quick1"], device_at, privacy=PrivacyPolicy.any_terms())) == 1
+
+
+def test_a_short_disk_is_refused_before_the_weights_and_old_downloads_make_room(served, device_at, state, monkeypatch):
+    def usage(_):
+        return SimpleNamespace(free=capacity - sum(path.stat().st_size for path in (state / "blobs").iterdir()))
+
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    capacity = FROZEN_BYTES + 3 * TRAINED_BYTES
+    with CountingRelay(served["slow5"].link) as relay, pytest.raises(ResourceError, match="of disk") as refusal:
+        device_at(relay.link).run()
+    assert (refusal.value.resource, refusal.value.available, len(relay.downloads)) == ("disk", capacity, 1)
+    assert relay.seen("stand-by")[0].path.endswith("too_little_disk")
+    capacity = refusal.value.needed + 1000
+    (state / "blobs" / ("0" * 64)).write_bytes(bytes(FROZEN_BYTES))
+    assert device_at(served["slow5"].link).run().updates == 1
 
 
 def test_a_device_that_has_the_whole_bundle_fetches_none_of_its_parts(served, device_at, state):

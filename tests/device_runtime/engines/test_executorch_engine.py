@@ -15,6 +15,12 @@ from device_runtime.engines import executorch
 frozen = numpy.frombuffer(numpy.float32([1, 2, 3]).tobytes(), numpy.float32)
 print(*executorch.load(pathlib.Path(sys.argv[1]).read_bytes()).run([frozen]))
 print(executorch.runtime._threadpool_get_thread_count(), "executorch.exir" in sys.modules)
+session = executorch.load(pathlib.Path(sys.argv[1]).read_bytes(), threads=2)
+print(*session.run([frozen]), executorch.runtime._threadpool_get_thread_count())
+try:
+    executorch.load(pathlib.Path(sys.argv[1]).read_bytes())
+except executorch.EdgeError as error:
+    print("in use" in str(error))
 """
 
 IMPORT = """
@@ -31,11 +37,11 @@ def python(*arguments, cwd=None):
 
 
 @pytest.mark.slow
-def test_it_runs_quietly_on_one_thread_without_the_exporter(tmp_path):
+def test_it_runs_quietly_on_the_threads_asked_for_without_the_exporter(tmp_path):
     x = ir.placeholder("x", (ir.BATCH,), "float32")
     (tmp_path / "double.pte").write_bytes(emit(ir.Graph((x,), (x * 2,)), 4))
     done = python(RUN, tmp_path / "double.pte")
-    assert (done.stdout.splitlines(), done.stderr) == (["[2. 4. 6.]", "1 False"], "")
+    assert (done.stdout.splitlines(), done.stderr) == (["[2. 4. 6.]", "1 False", "[2. 4. 6.] 2", "True"], "")
 
 
 def test_a_missing_extra_is_named_in_one_line():

@@ -24,6 +24,8 @@ export interface Job {
   retired: number;
   revoked: number;
   left: number;
+  /** How many devices take no training task, by their reason. */
+  standing_by?: Record<string, number>;
   buffered: number;
   rounds: number;
   devices_per_round: number;

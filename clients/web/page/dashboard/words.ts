@@ -65,7 +65,10 @@ const UNITS = [
 export function fleet(job: Job): string {
   const gone = (["retired", "revoked", "left"] as const).map((kind) => job[kind] && `${grouped(job[kind])} ${kind}`);
   const seen = `${grouped(job.seen)} seen in the last ${span(job.seen_seconds)}`;
-  return [`${count(job.enrolled, "device")} enrolled`, `${grouped(job.working)} at work`, seen, ...gone]
+  const idle = Object.entries(job.standing_by ?? {}).map(
+    ([reason, devices]) => `${grouped(devices)} standing by (${reason.replaceAll("_", " ")})`,
+  );
+  return [`${count(job.enrolled, "device")} enrolled`, `${grouped(job.working)} at work`, seen, ...idle, ...gone]
     .filter(Boolean)
     .join(", ");
 }

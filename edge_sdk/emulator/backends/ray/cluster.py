@@ -13,7 +13,7 @@ import psutil
 import ray
 
 from device_runtime.errors import EdgeError
-from edge_sdk.emulator.backends.base import usable_cores
+from device_runtime.machine import usable_cores
 from edge_sdk.emulator.backends.ray.reaper import kill_at_end
 
 _ADDRESS = re.compile(r"(?P<host>[\w.-]+|\[[0-9a-f:.]+\]):(?P<port>[0-9]{1,5})")

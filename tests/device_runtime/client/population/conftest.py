@@ -22,6 +22,7 @@ JOBS = {
     "slower": {"train": train_config(shuffle=False, lr=0.02), "inputs": {"x": {"columns": list("dcfe")}}},
     "wide": {"model": WIDE, "train": train_config(lr=0.001)},
     "wide_quicker": {"model": WIDE, "train": train_config(lr=0.002)},
+    "large": {"model": WIDE | {"args": {"width": 65536}}},
     "local": {"train": train_config(dp={"noise_multiplier": 2.0, "releases": 100})},
     "central": {"privacy": {"mode": "central", "noise_multiplier": 4.0, "max_participations": 2}},
     "secure": {

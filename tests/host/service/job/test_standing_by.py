@@ -1,5 +1,7 @@
 """Devices that stand by hold up no round and no evaluation, and the operator hears why they do not train."""
 
+import pytest
+
 from device_runtime.protocol.messages import Cause
 from tests.host.service.job.test_evaluation import outcome, polling, score
 from tests.support.live import enrol, play, serving, ticket_for, until
@@ -18,13 +20,14 @@ async def test_no_round_waits_for_a_device_with_nothing_to_train_on(tmp_path):
         assert job.status().version == 2
 
 
-async def test_ineligible_devices_do_not_make_a_short_round_pass_for_the_whole_fleet(tmp_path):
+@pytest.mark.parametrize("reason", ["ineligible", "too_little_memory"])
+async def test_devices_that_stay_out_do_not_make_a_short_round_pass_for_the_whole_fleet(tmp_path, reason):
     async with serving(tmp_path, devices_per_round=3) as job:
         able, *others = await enrol(job, 6)
         for device in others:
-            await job.check_in(device, idle="ineligible")
+            await job.check_in(device, idle=reason)
         await play(job, [able], 1)
-        assert job.status().version == 0
+        assert (job.status().version, job.status().standing_by) == (0, {reason: 5})
 
 
 async def test_a_device_that_stands_by_gives_back_its_place(tmp_path):
