@@ -72,7 +72,7 @@ def named_shape(shape: Iterable[int]) -> tuple[int | str, ...]:
     """Return a shape as a slot declares it, with names for the batch size and the free lengths."""
     shape = tuple(shape)
     names = {BATCH: manifest.BATCH} | {each.size: each.name for each in lengths_in(*shape) if not each.is_measured}
-    return tuple(names.get(size, manifest.ANY if is_free(size) else size) for size in shape)
+    return tuple(names.get(size, manifest.ANY if is_batched(size) else size) for size in shape)
 
 
 class BatchCount(NamedTuple):

@@ -42,7 +42,8 @@ class Step:
         self.slots = dict(zip(trace.graph.inputs, trace.inputs, strict=True))
         self.outputs = list(zip(trace.outputs, trace.graph.outputs, strict=True))
         self.sizes = {node: costs.bytes_of(node, rows) for node in (*self.slots, *self.nodes)}
-        self.redone = costs.redone(self.nodes, [x for x, slot in self.slots.items() if slot.role in ("feature", "label")])
+        data = [value for value, slot in self.slots.items() if slot.role in ("feature", "label", "activation")]
+        self.redone = costs.redone(self.nodes, data)
         ends = [*landmarks, *(value for slot, value in self.outputs if slot.role in _OUTCOME)]
         self.forward = [node for node in cutting.forward_order(self.nodes, ends) if self.has_home(node)]
         self.sources: dict[Value, list[Value]] = {}
@@ -56,10 +57,6 @@ class Step:
     def has_home(self, node: Value) -> bool:
         """Whether the node is made in one stage, for others to read."""
         return node.op != "input" and node not in self.redone
-
-    def whole(self) -> list[Part]:
-        """Return the step as a single stage."""
-        return [Part([node for node in self.nodes if node.op != "input"], list(self.slots), self.outputs)]
 
     def peak_bytes(self, parts: Sequence[Part]) -> int:
         """Estimate the most memory that these stages need at once, beside the tensors that a task holds throughout."""

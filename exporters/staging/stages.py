@@ -31,7 +31,7 @@ def stages_of(step: Step, parts: Sequence[Part]) -> list[Trace]:
 
 def _sized_inputs(step: Step) -> list[Value]:
     """Return small inputs which, between them, have an axis of the batch's rows and of each free length."""
-    batch = [value for value, slot in step.slots.items() if slot.role in ("feature", "label")]
+    batch = [value for value, slot in step.slots.items() if slot.role in ("feature", "label", "weight")]
     largest_first = sorted(batch, key=lambda value: -step.sizes[value])
     return list(dict.fromkeys({size: x for x in largest_first for size in x.shape if ir.is_batched(size)}.values()))
 
