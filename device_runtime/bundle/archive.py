@@ -48,7 +48,7 @@ TRANSFORMS = "transforms.json"
 DETACHED = FROZEN, WEIGHTS
 MAX_UNPACKED_BYTES = 4 << 30
 MAX_MANIFEST_BYTES = 16 << 20
-MAX_FILES = 64
+MAX_FILES = 1024
 
 Content = bytes | memoryview | Tensors
 """What a file holds. Tensors are stored as safetensors, a chunk at a time."""

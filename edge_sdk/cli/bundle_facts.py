@@ -15,7 +15,7 @@ from host.privacy.statement import Statement
 from host.reporting.pipeline import PipelineFacts, bytes_per_round, describe_model, describe_pipeline, weights_by_kind
 
 if TYPE_CHECKING:
-    from edge_sdk.measuring import Measurement
+    from host.measuring import Measurement
 
 _WIDTH = 100
 _DP_SGD_COST = (
@@ -47,7 +47,7 @@ class ShippingCost:
         return cls(engine, download, sum(map(bundle.unpacked_size, own)), manifest.operators.get(engine, {}))
 
     def with_measurement(self, bundle: Path) -> Self:
-        from edge_sdk.measuring import measure
+        from host.measuring import measure
 
         outcome = measure(bundle, self.engine)
         return replace(self, not_measured=outcome) if isinstance(outcome, str) else replace(self, measured=outcome)
@@ -66,8 +66,8 @@ class ShippingCost:
             if peak is None or idle is None:
                 yield "Peak memory: not measured, since this system does not report it"
             else:
-                more, base = figures.size(peak - idle), figures.size(idle)
-                yield f"Peak memory: {more} to train, over {base} for Python and the runtime, on this machine"
+                whole, base = figures.size(peak), figures.size(idle)
+                yield f"Peak memory: {whole} on this machine, of which {base} is Python and the runtime"
         elif self.not_measured:
             yield f"Step time and peak memory: not measured, since {self.not_measured}"
         for group, names in self.operators.items():
@@ -123,6 +123,8 @@ class BundleFacts:
             "component_types": manifest.component_types,
             "pipeline": [step._asdict() for step in pipeline.steps],
             "privacy": _privacy(pipeline.privacy) if pipeline.privacy else None,
+            "memory_bytes": manifest.memory,
+            "max_memory_bytes": manifest.device.max_memory,
             "files": self.files,
             "shipping": {cost.engine: cost.as_json() for cost in self.costs},
         }
@@ -137,9 +139,15 @@ class BundleFacts:
             **describe_model(self.manifest),
             "Pipeline": [f"{index}. {stage}: {text}" for index, (stage, text) in enumerate(self.pipeline.steps, 1)],
             "Privacy": [*self.pipeline.privacy_lines, *([_DP_SGD_COST] if self.manifest.split else [])],
+            **({"Memory": [_memory(self.manifest)]} if self.manifest.memory else {}),
             "Files": [f"{name:{width}}  {figures.size(size):>8}" for name, size in self.files.items()],
             **{f"On {inert_line(cost.engine):.20}": list(cost.lines()) for cost in self.costs},
         }
+
+
+def _memory(manifest: Manifest) -> str:
+    budget, need = manifest.device.max_memory, f"a device needs {figures.size(manifest.memory or 0)}"
+    return f"{need}, within the budget of {figures.size(budget)}" if budget else f"{need}, by an estimate"
 
 
 def _privacy(statement: Statement) -> dict[str, Any]:

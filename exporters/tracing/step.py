@@ -45,6 +45,11 @@ class Trace:
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
 
+    def without(self, role: str) -> "Trace":
+        """Return the same function with no output of this role."""
+        kept = {slot: value for slot, value in zip(self.outputs, self.graph.outputs, strict=True) if slot.role != role}
+        return Trace(Graph(self.graph.inputs, tuple(kept.values())), self.inputs, tuple(kept))
+
     def without_booleans(self) -> "Trace":
         """Return the same function with `int64` slots for `bool` ones, which ExecuTorch's Android API cannot fill."""
         flags = (value for value in self.graph.inputs if value.dtype == "bool")

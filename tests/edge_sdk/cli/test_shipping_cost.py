@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from torch import nn
 
 from device_runtime.bundle.archive import SELF_TEST, Bundle, write_bundle
-from edge_sdk import measuring
+from host import measuring
 from tests.support.commands import spawn
 from tests.support.compiling import compile_model
 
@@ -95,7 +95,7 @@ def test_measuring_is_bounded(starter_bundle, monkeypatch):
 
 @pytest.mark.extended
 def test_packaging_loads_only_what_it_needs(starter):
-    heavy = {"executorch", "sklearn", "edge_sdk.measuring"}
+    heavy = {"executorch", "sklearn"}
     script = "import atexit, sys; from edge_sdk.cli import main; atexit.register(lambda: print(*sys.modules)); main()"
     args, command = ("package", "job.yaml", "-o", "a.edge", "--engines", "onnx"), [sys.executable, "-c", script]
     loaded = set(spawn(*args, command=command).err.split())

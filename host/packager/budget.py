@@ -1,0 +1,104 @@
+"""Meeting `device.max_memory`. An estimate chooses the programs, and a fresh process measures what they really take.
+
+What a bundle says that it needs is worked out from the estimate, which the measurement only confirms or raises by a
+step. So the same job gives the same bundle, although no two measurements agree to the byte.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from device_runtime.bundle.archive import MAX_FILES, Bundle
+from device_runtime.bundle.manifest import Manifest, Slot
+from exporters.errors import CompileError
+from host import measuring
+from host.packager.programs import Emitted, Programs
+
+logger = logging.getLogger(__name__)
+
+RUNTIME_BYTES = 150_000_000
+"""The room for a device before it opens a bundle. The Kotlin one on a Java virtual machine needs the most."""
+DATA_BYTES = 10_000_000
+"""The room for a device's examples."""
+
+_MB = 1_000_000
+_STEP = 1.1
+"""An estimate that proves too low is raised by this factor, as often as it takes."""
+_NOISE = 0.02
+_TRIES = 3
+
+Drafting = Callable[[Emitted], AbstractContextManager[Bundle]]
+
+
+def fit(programs: Programs, manifest: Manifest, drafting: Drafting) -> Emitted:
+    """Return the quickest programs that meet the budget, with their need in the manifest. With no budget, run none."""
+    reserved, budget = RUNTIME_BYTES + DATA_BYTES + _travelling_bytes(manifest), manifest.device.max_memory
+    fixed = reserved + _held_bytes(manifest)
+    if budget is None:
+        emitted = programs.emit(manifest, None)
+        return _stating(emitted, fixed + emitted.loaded_bytes + emitted.work_bytes)
+
+    loaded, shrink, needs = 0, 1.0, dict[int, int]()
+    for attempt in range(_TRIES + 1):
+        emitted = programs.emit(manifest, room := 0 if attempt == _TRIES else int((budget - fixed - loaded) * shrink))
+        if not loaded and fixed + (loaded := emitted.loaded_bytes) + emitted.work_bytes > budget:
+            emitted = programs.emit(manifest, room := budget - fixed - loaded)
+        estimate = fixed + emitted.loaded_bytes + emitted.work_bytes
+        if estimate not in needs:
+            needs[estimate] = reserved + _measured(emitted, drafting)
+            logger.debug("With %d bytes for work, the estimate is %d and the need %d", room, estimate, needs[estimate])
+        if (need := needs[estimate]) <= budget:
+            steps = max(math.ceil(math.log(need / estimate, _STEP)), 0)
+            return _stating(emitted, estimate * _STEP**steps, budget)
+        if emitted.work_bytes > room:  # These were the leanest programs.
+            break
+        share = emitted.work_bytes / (emitted.work_bytes + need - budget)
+        shrink *= emitted.work_bytes / room * _STEP ** (math.floor(math.log(share, _STEP)) - 1)
+    raise _refusal(budget, need, reserved)
+
+
+def _measured(emitted: Emitted, drafting: Drafting) -> int:
+    """Return the most that the programs add to a device's process, on any of their engines."""
+    if len(emitted.files) > MAX_FILES - 32:
+        raise CompileError("device.max_memory: it takes more programs than a bundle holds; raise it")
+    with drafting(emitted) as draft:
+        found = [measuring.measure(draft.path, engine, is_draft=True) for engine in draft.manifest.engines]
+    growths = []
+    for each in found:
+        if isinstance(each, str) or each.peak_memory_bytes is None or each.idle_memory_bytes is None:
+            reason = each if isinstance(each, str) else "this system does not report a process's memory"
+            raise CompileError(f"device.max_memory: the programs cannot be measured, since {reason}; remove it")
+        growths.append(each.peak_memory_bytes - each.idle_memory_bytes)
+    return max(growths)
+
+
+def _stating(emitted: Emitted, need: float, budget: float = math.inf) -> Emitted:
+    return emitted._replace(manifest=emitted.manifest.replace(memory=int(min(math.ceil(need / _MB) * _MB, budget))))
+
+
+def _refusal(budget: int, need: int, reserved: int) -> CompileError:
+    least = math.ceil(need * (1 + _NOISE) / _MB)
+    return CompileError(
+        f"device.max_memory: {budget / _MB:,.0f} MB is too little, and the least that this job can do with is "
+        f"{least}MB, of which {reserved / _MB:,.0f} MB is for the runtime, the data and the weights that travel; "
+        "raise it to that, or use a smaller batch_size or shorter inputs, or train fewer of the weights"
+    )
+
+
+def _travelling_bytes(manifest: Manifest) -> int:
+    """Return the room for the copies that a task makes outside its steps: the weights as they came, and the update."""
+    copies = 2 if manifest.privacy is None and manifest.compression is None else 6
+    return copies * sum(4 * math.prod(weight.shape) for weight in manifest.weights if weight.is_uploaded)
+
+
+def _held_bytes(manifest: Manifest) -> int:
+    """Estimate what training holds between steps, and the self-test's starting weights and answers."""
+    carried = [slot for slot in manifest.train.outputs if slot.role in ("weight", "state")]
+    return _bytes(carried) + 3 * _bytes(slot for slot in carried if slot.role == "weight")
+
+
+def _bytes(slots: Iterable[Slot]) -> int:
+    return sum(abs(math.prod(slot.shape_for(1))) * np.dtype(slot.dtype).itemsize for slot in slots)

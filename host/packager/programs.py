@@ -1,0 +1,107 @@
+"""Writing a manifest's programs for each engine, in as many stages as the room for their work requires."""
+
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+from device_runtime.bundle.manifest import FreeLength, Manifest, Program, Stage
+from exporters.backends import backend_for, list_operators
+from exporters.ir.lengths import lengths_in
+from exporters.staging.planning import Plan, Planner
+from exporters.staging.stages import fingerprint
+from exporters.tracing.step import Trace
+
+_SESSION_BYTES, _NODE_BYTES, _SLOT_BYTES = 300_000, 8_000, 2_000
+"""What a device holds for each file that it loads, for each node in it, and for each slot of a stage, as measured."""
+
+
+class Emitted(NamedTuple):
+    manifest: Manifest
+    files: dict[str, bytes]
+    work_bytes: int
+    """The estimated peak of the programs' own work."""
+    loaded_bytes: int
+    """The estimated size of the programs once they are loaded."""
+
+
+class Programs:
+    """The traced functions of a bundle. Each stands in its manifest as one stage, until it is emitted."""
+
+    def __init__(self, engines: tuple[str, ...], *, predicts_in_training: bool) -> None:
+        """`predicts_in_training` says whether any component may read the predictions of a training step."""
+        self._engines, self._predicts_in_training = engines, predicts_in_training
+        self._traces: dict[str, tuple[Trace, int]] = {}
+        self._planners: dict[tuple[str, bool], Planner] = {}
+
+    def add(self, name: str, trace: Trace, least: int, most: int) -> Program:
+        """Return a program of one function, which takes batches of `least` to `most` rows."""
+        self._traces[name] = (trace := trace.without_booleans()), most
+        stage = Stage(files=dict.fromkeys(self._engines, name), inputs=trace.inputs, outputs=trace.outputs)
+        free = lengths_in(*(size for value in trace.graph.inputs for size in value.shape))
+        ranges = {each.name: FreeLength(min=each.min, max=each.max) for each in free if not each.is_measured}
+        return Program(stages=(stage,), min_batch=least, max_batch=most, lengths=ranges)
+
+    def emit(self, manifest: Manifest, room: int | None) -> Emitted:
+        """Write every program, so that its work takes no more than `room` if that can be done."""
+        plans = {name: self._plan(name, room) for name in self._traces}
+        writer = _Writer(self._engines)
+        stages = {name: writer.stages(name, plan, self._traces[name][1]) for name, plan in plans.items()}
+        manifest = _with_stages(manifest, stages)
+        operators = {
+            engine: list_operators(engine, {writer.files[stage.files[engine]] for stage in manifest.stages})
+            for engine in self._engines
+        }
+        work = sum(plan.pooled_bytes for plan in plans.values()) + max(plan.passing_bytes for plan in plans.values())
+        slots = sum(len(stage.inputs) + len(stage.outputs) for stage in manifest.stages)
+        return Emitted(manifest.replace(operators=operators), writer.files, work, writer.loaded + slots * _SLOT_BYTES)
+
+    def _plan(self, name: str, room: int | None) -> Plan:
+        """A step that is large enough to be cut gives no predictions that nothing reads."""
+        planner = self._planner(name, predicts=True)
+        if name != "evaluate" and not self._predicts_in_training and planner.is_cut(room):
+            planner = self._planner(name, predicts=False)
+        return planner.within(room)
+
+    def _planner(self, name: str, *, predicts: bool) -> Planner:
+        if (name, predicts) not in self._planners:
+            trace, rows = self._traces[name]
+            self._planners[name, predicts] = Planner(trace if predicts else trace.without("prediction"), rows)
+        return self._planners[name, predicts]
+
+
+class _Writer:
+    """Emits stages, and gives one file to all that compute alike."""
+
+    def __init__(self, engines: tuple[str, ...]) -> None:
+        self._engines = engines
+        self._written: dict[Hashable, dict[str, str]] = {}
+        self.files: dict[str, bytes] = {}
+        self.loaded = 0
+
+    def stages(self, name: str, plan: Plan, rows: int) -> list[Stage]:
+        stages, is_cut = [], len(plan.stages) > 1
+        for number, trace in enumerate(plan.stages):
+            trace = trace.without_booleans()
+            if (key := (fingerprint(trace.graph), rows) if is_cut else name) not in self._written:
+                self._written[key] = self._write(f"{name}.{number}" if is_cut else name, trace, rows)
+            stages.append(Stage(files=self._written[key], inputs=trace.inputs, outputs=trace.outputs))
+        return stages
+
+    def _write(self, stem: str, trace: Trace, rows: int) -> dict[str, str]:
+        self.loaded += _SESSION_BYTES + _NODE_BYTES * len(trace.graph.nodes())
+        names = {engine: stem + backend_for(engine).SUFFIX for engine in self._engines}
+        self.files |= {name: backend_for(engine).emit(trace.graph, rows) for engine, name in names.items()}
+        return names
+
+
+def _with_stages(manifest: Manifest, stages: Mapping[str, list[Stage]]) -> Manifest:
+    def filled(program: Program) -> Program:
+        names = (next(iter(stage.files.values())) for stage in program.stages)
+        return program.replace(stages=tuple(stage for name in names for stage in stages[name]))
+
+    split = manifest.split
+    return manifest.replace(
+        train=filled(manifest.train),
+        evaluate=filled(manifest.evaluate),
+        split=split and split.replace(gradient=filled(split.gradient), descend=filled(split.descend)),
+        score=manifest.score and filled(manifest.score),
+    )
