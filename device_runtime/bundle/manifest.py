@@ -146,6 +146,11 @@ class Program(Schema):
         return tuple(self.stages[0].files)
 
     @property
+    def is_cut(self) -> bool:
+        """Whether the packager cut it into stages to save memory, which an engine must then not keep between them."""
+        return any(slot.role == "activation" for stage in self.stages for slot in stage.outputs)
+
+    @property
     def inputs(self) -> tuple[Slot, ...]:
         """What a call takes from outside, each value once, in the order in which the stages first read them."""
         return _distinct(slot for stage in self.stages for slot in stage.inputs)

@@ -7,8 +7,8 @@ ENGINES = ("onnx", "executorch")
 """The engines' names. Each has a module here, with three names in it.
 
 - `RUNTIME` is the name and version of its library.
-- `load(program, threads)` returns an `InferenceSession`.
-- `load_forgetful(program, threads)` returns one in which no run can affect another, whoever wrote the program.
+- `load(program, threads, is_frugal)` returns an `InferenceSession`. A frugal one keeps no memory from run to run.
+- `load_forgetful` takes the same, and returns one in which no run can affect another, whoever wrote the program.
 """
 
 

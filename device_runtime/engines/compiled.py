@@ -4,8 +4,8 @@ A task keeps one list of values. Each step fills in its batch, and each stage re
 its activations and the new weights and state back.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,20 +17,22 @@ from device_runtime.engines.interface import NO_PREDICTIONS, Draws, InferenceSes
 from device_runtime.engines.self_test import Stream
 from device_runtime.errors import BundleError, DataError
 from device_runtime.interfaces import Batch, by_name, rows_in
-from device_runtime.machine import usable_cores
-from device_runtime.tensors import Array, Tensors
+from device_runtime.tensors import Array, Tensors, size_in_bytes
 
 Outputs = dict[tuple[str, str], Array]
 """What a call gives beside new weights and state, by role and name."""
 
 _PASSED = (*CARRIED, "activation")
+_MAX_RESIDENT_BYTES = 8_000_000
+"""Frozen weights that take more are given back to the system after each stage of a program that is cut."""
 
 
 class LoadedProgram:
     """One program on an engine, and where each input of each stage comes from."""
 
-    def __init__(self, program: Program, sessions: Sequence[InferenceSession]) -> None:
-        self.spec = program
+    def __init__(self, program: Program, sessions: Sequence[InferenceSession], release: Callable[[], None] | None = None) -> None:
+        """`release` is called after each stage."""
+        self.spec, self._release = program, release
         every = (slot for stage in program.stages for slot in (*stage.inputs, *stage.outputs) if slot.role in _PASSED)
         keys = dict.fromkeys(slot.key for slot in (*program.inputs, *every))
         places = {key: index for index, key in enumerate(keys)}
@@ -89,6 +91,8 @@ class LoadedProgram:
         outputs: Outputs = {}
         for stage in self._stages:
             stage.run(slots, outputs)
+            if self._release:
+                self._release()
         return outputs
 
     def descend(self, slots: list[Any]) -> None:
@@ -259,9 +263,13 @@ class CompiledModel:
         return self.manifest.split
 
     def _load(self, program: Program, *, forgetful: bool = False) -> LoadedProgram:
-        load = self._module.load_forgetful if forgetful else self._module.load
-        files = (self.bundle.read(stage.files[self.engine]) for stage in program.stages)
-        return LoadedProgram(program, [load(bytes(file), self.threads) for file in files])
+        """Load each file once, however many stages share it."""
+        load = partial(self._module.load_forgetful if forgetful else self._module.load, is_frugal=program.is_cut)
+        files = [stage.files[self.engine] for stage in program.stages]
+        sessions = {file: load(bytes(self.bundle.read(file)), self.threads) for file in dict.fromkeys(files)}
+        frozen = size_in_bytes(self.bundle.frozen) if program.is_cut else 0
+        release = self.bundle.release if frozen > _MAX_RESIDENT_BYTES else None
+        return LoadedProgram(program, [sessions[file] for file in files], release)
 
 
 class CompiledTraining:

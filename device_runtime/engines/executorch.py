@@ -75,14 +75,21 @@ class ExecuTorchSession:
         return [output.numpy().copy() for output in self._method.call(tensors, clone_outputs=False)]
 
 
-class _ForgetfulSession:
-    """A session that loads the program and copies the inputs for each run, since a program may write to both."""
+class _PassingSession:
+    """A session that loads the program for each run, and so holds its planned memory no longer than that."""
 
-    def __init__(self, program: bytes, threads: int = 1) -> None:
-        self._program, self._threads = program, threads
+    def __init__(self, program: bytes, threads: int, *, copies: bool) -> None:
+        self._program, self._threads, self._copies = program, threads, copies
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
-        return ExecuTorchSession(self._program, self._threads).run([array.copy() for array in inputs])
+        given = [array.copy() for array in inputs] if self._copies else inputs
+        return ExecuTorchSession(self._program, self._threads).run(given)
 
 
-load, load_forgetful = ExecuTorchSession, _ForgetfulSession
+def load(program: bytes, threads: int = 1, *, is_frugal: bool = False) -> ExecuTorchSession | _PassingSession:
+    return _PassingSession(program, threads, copies=False) if is_frugal else ExecuTorchSession(program, threads)
+
+
+def load_forgetful(program: bytes, threads: int = 1, *, is_frugal: bool = False) -> _PassingSession:
+    """A program may write to itself and to its inputs, so each run gets its own of both, which is always frugal."""
+    return _PassingSession(program, threads, copies=True)

@@ -32,7 +32,7 @@ _MAX_NESTING = 4
 
 
 class OnnxSession:
-    def __init__(self, program: bytes, threads: int = 1) -> None:
+    def __init__(self, program: bytes, threads: int = 1, *, is_frugal: bool = False) -> None:
         if _FILE_KEY.search(program):
             raise BundleError("a program of the job would read a file of this device's; package the job again")
         options = onnxruntime.SessionOptions()
@@ -40,6 +40,7 @@ class OnnxSession:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # It would drain a battery.
         options.log_severity_level = 4  # Faults reach the caller as exceptions.
         options.add_session_config_entry("session.load_model_format", "ONNX")  # It would otherwise guess the format.
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = not is_frugal
         self._session = onnxruntime.InferenceSession(program, options, providers=["CPUExecutionProvider"])
         self._inputs = [spec.name for spec in self._session.get_inputs()]
         self._outputs = [spec.name for spec in self._session.get_outputs()]
@@ -51,9 +52,9 @@ class OnnxSession:
 load = OnnxSession
 
 
-def load_forgetful(program: bytes, threads: int = 1) -> OnnxSession:
+def load_forgetful(program: bytes, threads: int = 1, *, is_frugal: bool = False) -> OnnxSession:
     _check_pure(program)
-    return OnnxSession(program, threads)
+    return OnnxSession(program, threads, is_frugal=is_frugal)
 
 
 def _check_pure(program: bytes) -> None:

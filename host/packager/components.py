@@ -48,6 +48,7 @@ class ResolvedConfig(NamedTuple):
     """Whether privacy will add noise to the updates."""
     reads_predictions: bool
     """Whether a transform or a handler may read the predictions of a training step."""
+    has_own_executor: bool
 
 
 def resolve(spec: BundleSpec) -> ResolvedConfig:
@@ -71,6 +72,7 @@ def resolve(spec: BundleSpec) -> ResolvedConfig:
         names_optimizer=(trainer.optimizer.type, trainer.optimizer.name) in declared,
         is_noised=is_noised,
         reads_predictions=bool(trainer.post) or any(map(_may_read_predictions, config.objects.values())),
+        has_own_executor=any(type(each) is not DLTrainer for each in config.executors.values()),
     )
 
 

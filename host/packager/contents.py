@@ -34,14 +34,15 @@ from exporters.tracing.step import (
     trace_training,
 )
 from host.packager import domain, dp_sgd, forward, lengths, probe
+from host.packager.programs import Programs
 from host.packager.spec import Analysis, BundleSpec
 from host.packager.totals import Totals
 
 Files = dict[str, bytes]
 
 
-def compiled(spec: BundleSpec, analysis: Analysis, engines: Sequence[str]) -> tuple[Manifest, Files, EagerModel]:
-    """Return the manifest, the files, and the reference that the programs must agree with."""
+def traced(spec: BundleSpec, analysis: Analysis, programs: Programs) -> tuple[Manifest, Files, TrainStep]:
+    """Add the functions to `programs`. Return the manifest, every file but theirs, and the step that was traced."""
     if analysis.obstacle:
         raise Uncompilable(f"cannot compile {analysis.obstacle}")
     step = probe.with_warm_caches(analysis.step)
@@ -53,29 +54,19 @@ def compiled(spec: BundleSpec, analysis: Analysis, engines: Sequence[str]) -> tu
         raise Uncompilable(
             f"cannot compile {min(unset)!r}, a range that starts unset; run some typical inputs in `build`"
         )
-    emitted: Files = {}
-    train = _emit("train", training, engines, analysis.min_batch, analysis.batch_size, emitted)
+    train = programs.add("train", training, analysis.min_batch, analysis.batch_size)
     if descent:
-        stages = train.stages + _emit("descend", descent, engines, 1, 1, emitted).stages
+        stages = train.stages + programs.add("descend", descent, 1, 1).stages
         train = train.replace(stages=stages, accumulation_steps=step.optimizer.accumulation_steps)
-    evaluate = _emit("evaluate", evaluation, engines, 1, analysis.batch_size, emitted)
+    evaluate = programs.add("evaluate", evaluation, 1, analysis.batch_size)
     manifest, files = _describe(spec, analysis, _changed_by(train), train, evaluate)
     if spec.is_dp_sgd:
-        manifest = manifest.replace(split=_split(step, engines, emitted))
+        manifest = manifest.replace(split=_split(step, programs))
     manifest = manifest.replace(features=_with_limits(manifest.features, training))
     if spec.asks_devices:
-        score = _emit("score", Totals(spec, manifest).trace(), engines, 1, analysis.batch_size, emitted)
+        score = programs.add("score", Totals(spec, manifest).trace(), 1, analysis.batch_size)
         manifest = manifest.replace(score=score)
-    operators = {
-        engine: list_operators(engine, (emitted[stage.files[engine]] for stage in manifest.stages))
-        for engine in engines
-    }
-    reference = EagerModel(step, manifest=manifest)
-    return (
-        manifest.replace(operators=operators),
-        files | emitted | forward.stored(step, evaluation, manifest),
-        reference,
-    )
+    return manifest, files | forward.stored(step, evaluation, manifest), step
 
 
 def uncompiled(spec: BundleSpec, analysis: Analysis) -> tuple[Manifest, Files]:
@@ -85,14 +76,14 @@ def uncompiled(spec: BundleSpec, analysis: Analysis) -> tuple[Manifest, Files]:
     return _describe(spec, analysis, analysis.may_change, train, evaluate)
 
 
-def _split(step: TrainStep, engines: Sequence[str], files: Files) -> SplitStep:
+def _split(step: TrainStep, programs: Programs) -> SplitStep:
     """Compile the step cut in two, for DP-SGD."""
     gradient = trace_gradient(step)
     dp_sgd.refuse_written(_changed_by(gradient))
     descent = trace_descent(step, [slot.name for slot in gradient.outputs if slot.role == "gradient"])
     return SplitStep(
-        gradient=_emit("gradient", gradient, engines, 1, 1, files),
-        descend=_emit("descend", descent, engines, 1, 1, files),
+        gradient=programs.add("gradient", gradient, 1, 1),
+        descend=programs.add("descend", descent, 1, 1),
     )
 
 
@@ -131,18 +122,6 @@ def _device_types(spec: BundleSpec, plan: Plan) -> tuple[str, ...]:
     types = {component.type for component in plan.components}
     types |= {f"Metric.{metric.type}" for metric in spec.metrics} & spec.components.keys()
     return tuple(sorted(name for name in types if not name.startswith(("Loss.", "Optimizer."))))
-
-
-def _emit(name: str, trace: Trace, engines: Sequence[str], least: int, most: int, files: Files) -> Program:
-    names, trace = {}, trace.without_booleans()
-    for engine in engines:
-        backend = backend_for(engine)
-        names[engine] = name + backend.SUFFIX
-        files[names[engine]] = backend.emit(trace.graph, most)
-    stage = Stage(files=names, inputs=trace.inputs, outputs=trace.outputs)
-    free = lengths_in(*(size for value in trace.graph.inputs for size in value.shape))
-    ranges = {each.name: FreeLength(min=each.min, max=each.max) for each in free}
-    return Program(stages=(stage,), min_batch=least, max_batch=most, lengths=ranges)
 
 
 def _arrays(network: BoundModel, manifest: Manifest) -> dict[str, Tensors]:

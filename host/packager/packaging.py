@@ -19,7 +19,7 @@ from device_runtime.engines.self_test import SelfTest
 from device_runtime.errors import ConfigError
 from device_runtime.interfaces import Batch, Context, ContextKey, Dataset, Signal, rows_in
 from device_runtime.randomness import SeededRandomness
-from exporters.eager import TorchModel
+from exporters.eager import EagerModel, TorchModel
 from exporters.errors import CompileError
 from exporters.keras.layout import Layer
 from exporters.models.isolation import seeded
@@ -27,6 +27,7 @@ from exporters.models.step import TrainStep
 from host.home import signing_key
 from host.packager import (
     binding,
+    budget,
     buffers,
     choosing,
     components,
@@ -42,6 +43,7 @@ from host.packager import (
     weights,
 )
 from host.packager.contents import Files
+from host.packager.programs import Programs
 from host.packager.spec import Analysis, BundleSpec
 from host.packager.totals import Totals
 
@@ -107,6 +109,7 @@ def _analyse(spec: BundleSpec) -> Analysis:
         min_batch=min_batch,
         batch_size=trainer.batch_size,
         layers=layers,
+        reads_predictions=config.reads_predictions or config.has_own_executor,
         may_change=plan.changing,
         obstacle=obstacles[0].problem if obstacles else None,
     )
@@ -125,13 +128,17 @@ def package(
     with seeded(spec.seed):
         analysis = _analyse(spec)
 
-        # 9. Compile. Needs a step with no obstacle. Promises the manifest, and programs for each engine.
-        manifest, files, reference = contents.compiled(spec, analysis, engines)
+        # 9. Compile. Needs a step with no obstacle. Promises the manifest, and programs for each engine which, if the
+        # job has a budget of memory, have been measured within it.
+        key, programs = key or signing_key(), Programs(tuple(engines), predicts_in_training=analysis.reads_predictions)
+        manifest, stored, step = contents.traced(spec, analysis, programs)
+        fitted = budget.fit(programs, manifest, lambda each: _draft(each.manifest, stored | each.files, key))
+        manifest, files = fitted.manifest, stored | fitted.files
+        reference = EagerModel(step, manifest=manifest)
 
         # 10. Verify. Needs the programs, as a draft bundle. Promises that each trains as PyTorch does and scores as the
         # host does, on real examples too if the job has any, and a self-test by which a device can tell the same. The
         # same bundle, if it was written before, only repeats its self-test.
-        key = key or signing_key()
         with _draft(manifest, files, key) as draft:
             if spec.examples:
                 verification.verify_on(_real_batches(spec, spec.examples(manifest), manifest), draft, reference)

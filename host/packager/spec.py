@@ -90,6 +90,8 @@ class Analysis(NamedTuple):
     min_batch: int
     batch_size: int
     layers: dict[str, Layer]
+    reads_predictions: bool
+    """Whether any code but that of the built-in metrics may read a prediction."""
     may_change: frozenset[str]
     """The tensors that a task may change, as far as can be told without a trace."""
     obstacle: str | None

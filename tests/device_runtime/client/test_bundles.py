@@ -81,7 +81,7 @@ def test_a_bundle_that_unpacks_past_the_limit(relay, bundle, device_at):
     content = bytearray(zipped(bundle, {}))
     struct.pack_into("<I", content, content.rindex(b"PK\1\2") + 24, 2**32 - 2)  # The last file's unpacked size.
     offer(relay, bytes(content))
-    assert_refused(relay, device_at(relay.link), "past the limit of 64 files and 4 GiB")
+    assert_refused(relay, device_at(relay.link), "past the limit of 1024 files and 4 GiB")
 
 
 def test_a_bundle_by_another_signer(relay, bundle, device_at, tmp_path):
