@@ -16,7 +16,15 @@ import numpy as np
 from device_runtime.bundle.archive import Bundle
 from device_runtime.engines import ENGINES, import_engine
 from device_runtime.engines.compiled import CompiledModel, CompiledTraining
-from device_runtime.engines.self_test import Stream, Trial, answer, read_self_test, run_self_test, synthetic_batch, synthetic_evaluation
+from device_runtime.engines.self_test import (
+    Stream,
+    Trial,
+    answer,
+    read_self_test,
+    run_self_test,
+    synthetic_batch,
+    synthetic_evaluation,
+)
 from device_runtime.errors import EdgeError
 from device_runtime.interfaces import Batch
 
@@ -31,7 +39,7 @@ class Measurement(NamedTuple):
     step_seconds: float
     """The median time of a step, or 0 for a draft."""
     peak_memory_bytes: int | None
-    """The peak resident memory of the whole process, with its mapped pages, or None where the system does not report it."""
+    """The peak resident memory of the process, mapped pages included, or None if the system does not report it."""
     idle_memory_bytes: int | None
     """The part of that which Python and the engine's bindings took before the bundle was opened."""
 
@@ -74,7 +82,9 @@ def _run_largest(model: CompiledModel) -> None:
     weights, rows = bundle.local | bundle.starting_weights, manifest.train.max_batch
     answer(model, bundle, weights, Trial(seed=0, lr=0, rows=(rows, rows)))
     if manifest.split:
-        answer(model, bundle, weights, Trial(seed=0, lr=0, rows=(1, 1) if manifest.has_sequences else (3, 1), split=True))
+        answer(
+            model, bundle, weights, Trial(seed=0, lr=0, rows=(1, 1) if manifest.has_sequences else (3, 1), split=True)
+        )
     if manifest.score:
         longest = {name: each.max for name, each in manifest.score.lengths.items()}
         model.score(synthetic_evaluation(manifest, rows, longest), rows)
@@ -101,6 +111,6 @@ def _peak_memory() -> int | None:
 
 if __name__ == "__main__":
     try:
-        print(f"\n{json.dumps(_measure_here(Path(sys.argv[1]), sys.argv[2], is_draft=sys.argv[3] == "draft"))}")
+        print(f"\n{json.dumps(_measure_here(Path(sys.argv[1]), sys.argv[2], is_draft=sys.argv[3] == 'draft'))}")
     except EdgeError as error:
         print(f"\n{json.dumps(str(error))}")

@@ -17,6 +17,7 @@ from device_runtime.engines.interface import NO_PREDICTIONS, Draws, InferenceSes
 from device_runtime.engines.self_test import Stream
 from device_runtime.errors import BundleError, DataError
 from device_runtime.interfaces import Batch, by_name, rows_in
+from device_runtime.machine import usable_cores
 from device_runtime.tensors import Array, Tensors, size_in_bytes
 
 Outputs = dict[tuple[str, str], Array]
@@ -30,7 +31,9 @@ _MAX_RESIDENT_BYTES = 8_000_000
 class LoadedProgram:
     """One program on an engine, and where each input of each stage comes from."""
 
-    def __init__(self, program: Program, sessions: Sequence[InferenceSession], release: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self, program: Program, sessions: Sequence[InferenceSession], release: Callable[[], None] | None = None
+    ) -> None:
         """`release` is called after each stage."""
         self.spec, self._release = program, release
         every = (slot for stage in program.stages for slot in (*stage.inputs, *stage.outputs) if slot.role in _PASSED)

@@ -25,7 +25,7 @@ def forward_order(nodes: Sequence[Value], ends: Iterable[Value]) -> list[Value]:
         if is_ready:
             done |= dict.fromkeys([node, *results.get(node, ())])
         elif node not in done:
-            stack += [(node, True), *((arg, False) for arg in sorted(node.args[::-1], key=depths.__getitem__))]
+            stack += [(node, True), *((arg, False) for arg in sorted(node.args, key=depths.__getitem__))]
     return list(done)
 
 

@@ -38,7 +38,7 @@ class Planner:
         self._has_loss = any(slot.role == "loss" for slot in trace.outputs)
 
     def is_cut(self, room: int | None) -> bool:
-        """Whether the function runs in stages. One stage is left whole only if others' pools would fit beside its own."""
+        """Whether the function runs in stages. It is left whole only if another's pool fits beside its own."""
         if not self._has_loss or self._trace.graph.measures():  # A length that one stage finds, another would not know.
             return False
         return self._widened > MAX_WIDENED_BYTES or (room is not None and 2 * self._whole_bytes > room)

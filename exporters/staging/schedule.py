@@ -140,7 +140,9 @@ class Schedule:
         sizes, home = self._step.sizes, self._homes[node]
         if node.op == "loop":
             return True
-        if sizes[node] * _SMALL <= max((sizes[each] for each in self._step.sources[node] if each.is_batched), default=0):
+        if sizes[node] * _SMALL <= max(
+            (sizes[each] for each in self._step.sources[node] if each.is_batched), default=0
+        ):
             return False
         return home + len(self._segments) * (node.op in costs.PRODUCTS) < thrift
 

@@ -138,7 +138,9 @@ class _Slicer:
     def _reduced(self, node: Value) -> Value | None:
         """Return a node that does away with the classes' axis, as a running total over the slices."""
         if node.op == "matmul" and node.args[0].shape[-1] == self._classes and self._slices.keys() & set(node.args):
-            return self._running(node, "add", list(map(ir.matmul, self._of(node.args[0], -1), self._of(node.args[1], -2))))
+            return self._running(
+                node, "add", list(map(ir.matmul, self._of(node.args[0], -1), self._of(node.args[1], -2)))
+            )
         x = next(iter(node.args), node)
         if x not in self._slices or (axis := self._axis(x)) not in node.attrs.get("axes", [node.attrs.get("axis")]):
             return None
@@ -211,7 +213,9 @@ class _Slicer:
 
 
 def _counts_classes(x: Value, axis: int) -> bool:
-    return x.size == x.shape[axis] and (_counts_classes(x.args[0], _long_axis(x)) if x.op in VIEWS else x.op == "arange")
+    return x.size == x.shape[axis] and (
+        _counts_classes(x.args[0], _long_axis(x)) if x.op in VIEWS else x.op == "arange"
+    )
 
 
 def _long_axis(view: Value) -> int:
@@ -232,12 +236,16 @@ def _rows_of(x: Value, index: Value, axis: int) -> Value:
 
 def _keeps_axis(view: Value, axis: int, inner: int) -> bool:
     """Whether a view's `axis` is the axis `inner` of its argument."""
-    return inner >= 0 and (view.op == "permute" or math.prod(view.shape[:axis]) == math.prod(view.args[0].shape[:inner]))
+    return inner >= 0 and (
+        view.op == "permute" or math.prod(view.shape[:axis]) == math.prod(view.args[0].shape[:inner])
+    )
 
 
 def _like(view: Value, axis: int, x: Value) -> Value:
     """Apply a permute or a reshape to `x`, which differs from the view's own argument in the size of one axis."""
-    return ir.permute(x, view.attrs["order"]) if view.op == "permute" else ir.reshape(x, ir.resized(view.shape, axis, -1))
+    return (
+        ir.permute(x, view.attrs["order"]) if view.op == "permute" else ir.reshape(x, ir.resized(view.shape, axis, -1))
+    )
 
 
 def _moves_other_axes(node: Value, axis: int) -> bool:

@@ -8,18 +8,15 @@ import torch
 
 from device_runtime import tensors
 from device_runtime.bundle import archive
-from device_runtime.bundle.manifest import FreeLength, Manifest, Program, Slot, SplitStep, Stage
+from device_runtime.bundle.manifest import Manifest, Program, Slot, SplitStep, Stage
 from device_runtime.bundle.plan import Plan
 from device_runtime.bundle.planning import plan_of
 from device_runtime.data.examples import StoredLabel
 from device_runtime.specs import Feature, Label, Weight
 from device_runtime.tensors import Tensors, matching
-from exporters.backends import backend_for, list_operators
-from exporters.eager import EagerModel
 from exporters.errors import CompileError, Uncompilable
 from exporters.formats import transforms
 from exporters.ir import Value, is_batched
-from exporters.ir.lengths import lengths_in
 from exporters.keras.layout import store as store_layers
 from exporters.models.step import BoundModel, TrainStep
 from exporters.tracing.quantisation import unhandled_ranges

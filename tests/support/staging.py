@@ -1,0 +1,21 @@
+"""Cutting a small model into stages, as a budget would a large one."""
+
+from contextlib import contextmanager
+
+import pytest
+
+from exporters.staging import planning
+from exporters.staging.schedule import Schedule
+from host.packager import budget
+
+
+@contextmanager
+def always_cut(thrift=1.0, segment_bytes=8_000):
+    """Every bundle gets short stages, unmeasured. They recompute nothing at a `thrift` of 0, and all they can at 1."""
+    parts = Schedule.parts
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(planning, "SLICE_BYTES", segment_bytes)
+        patch.setattr(planning.Planner, "_schedule", property(lambda self: Schedule(self._step, 2 * segment_bytes)))
+        patch.setattr(Schedule, "parts", lambda self, _: parts(self, round(thrift * self.most_thrift)))
+        patch.setattr(budget, "fit", lambda programs, manifest, _: programs.emit(manifest, 0))
+        yield
