@@ -8,6 +8,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 
@@ -30,10 +31,11 @@ _STEP = 1.1
 _NOISE = 0.02
 _TRIES = 3
 
-Drafting = Callable[[Emitted], AbstractContextManager[Bundle]]
+Drafting = Callable[[Manifest, Any], AbstractContextManager[Bundle]]
+"""Writes a bundle of a manifest and its files, which lasts as long as the context."""
 
 
-def fit(programs: Programs, manifest: Manifest, drafting: Drafting) -> Emitted:
+def fit(programs: Programs, manifest: Manifest, drafting: Drafting) -> tuple[Manifest, dict[str, bytes]]:
     """Return the quickest programs that meet the budget, with their need in the manifest. With no budget, run none."""
     reserved, budget = RUNTIME_BYTES + DATA_BYTES + _travelling_bytes(manifest), manifest.device.max_memory
     fixed = reserved + _held_bytes(manifest)
@@ -64,7 +66,7 @@ def _measured(emitted: Emitted, drafting: Drafting) -> int:
     """Return the most that the programs add to a device's process, on any of their engines."""
     if len(emitted.files) > MAX_FILES - 32:
         raise CompileError("device.max_memory: it takes more programs than a bundle holds; raise it")
-    with drafting(emitted) as draft:
+    with drafting(emitted.manifest, emitted.files) as draft:
         found = [measuring.measure(draft.path, engine, is_draft=True) for engine in draft.manifest.engines]
     growths = []
     for each in found:
@@ -75,8 +77,8 @@ def _measured(emitted: Emitted, drafting: Drafting) -> int:
     return max(growths)
 
 
-def _stating(emitted: Emitted, need: float, budget: float = math.inf) -> Emitted:
-    return emitted._replace(manifest=emitted.manifest.replace(memory=int(min(math.ceil(need / _MB) * _MB, budget))))
+def _stating(emitted: Emitted, need: float, budget: float = math.inf) -> tuple[Manifest, dict[str, bytes]]:
+    return emitted.manifest.replace(memory=int(min(math.ceil(need / _MB) * _MB, budget))), emitted.files
 
 
 def _refusal(budget: int, need: int, reserved: int) -> CompileError:

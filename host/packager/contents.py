@@ -14,6 +14,7 @@ from device_runtime.bundle.planning import plan_of
 from device_runtime.data.examples import StoredLabel
 from device_runtime.specs import Feature, Label, Weight
 from device_runtime.tensors import Tensors, matching
+from exporters.eager import EagerModel
 from exporters.errors import CompileError, Uncompilable
 from exporters.formats import transforms
 from exporters.ir import Value, is_batched
@@ -30,7 +31,7 @@ from exporters.tracing.step import (
     trace_gradient,
     trace_training,
 )
-from host.packager import domain, dp_sgd, forward, lengths, probe
+from host.packager import budget, domain, dp_sgd, forward, lengths, probe
 from host.packager.programs import Programs
 from host.packager.spec import Analysis, BundleSpec
 from host.packager.totals import Totals
@@ -38,8 +39,10 @@ from host.packager.totals import Totals
 Files = dict[str, bytes]
 
 
-def traced(spec: BundleSpec, analysis: Analysis, programs: Programs) -> tuple[Manifest, Files, TrainStep]:
-    """Add the functions to `programs`. Return the manifest, every file but theirs, and the step that was traced."""
+def compiled(
+    spec: BundleSpec, analysis: Analysis, engines: Sequence[str], drafting: budget.Drafting
+) -> tuple[Manifest, Files, EagerModel]:
+    """Return the manifest, the files, and the reference that the programs must agree with."""
     if analysis.obstacle:
         raise Uncompilable(f"cannot compile {analysis.obstacle}")
     step = probe.with_warm_caches(analysis.step)
@@ -51,6 +54,7 @@ def traced(spec: BundleSpec, analysis: Analysis, programs: Programs) -> tuple[Ma
         raise Uncompilable(
             f"cannot compile {min(unset)!r}, a range that starts unset; run some typical inputs in `build`"
         )
+    programs = Programs(tuple(engines), predicts_in_training=analysis.reads_predictions)
     train = programs.add("train", training, analysis.min_batch, analysis.batch_size)
     if descent:
         stages = train.stages + programs.add("descend", descent, 1, 1).stages
@@ -63,7 +67,8 @@ def traced(spec: BundleSpec, analysis: Analysis, programs: Programs) -> tuple[Ma
     if spec.asks_devices:
         score = programs.add("score", Totals(spec, manifest).trace(), 1, analysis.batch_size)
         manifest = manifest.replace(score=score)
-    return manifest, files | forward.stored(step, evaluation, manifest), step
+    manifest, emitted = budget.fit(programs, manifest, lambda draft, more: drafting(draft, files | more))
+    return manifest, files | emitted | forward.stored(step, evaluation, manifest), EagerModel(step, manifest=manifest)
 
 
 def uncompiled(spec: BundleSpec, analysis: Analysis) -> tuple[Manifest, Files]:

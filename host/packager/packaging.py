@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -19,7 +20,7 @@ from device_runtime.engines.self_test import SelfTest
 from device_runtime.errors import ConfigError
 from device_runtime.interfaces import Batch, Context, ContextKey, Dataset, Signal, rows_in
 from device_runtime.randomness import SeededRandomness
-from exporters.eager import EagerModel, TorchModel
+from exporters.eager import TorchModel
 from exporters.errors import CompileError
 from exporters.keras.layout import Layer
 from exporters.models.isolation import seeded
@@ -27,7 +28,6 @@ from exporters.models.step import TrainStep
 from host.home import signing_key
 from host.packager import (
     binding,
-    budget,
     buffers,
     choosing,
     components,
@@ -43,7 +43,6 @@ from host.packager import (
     weights,
 )
 from host.packager.contents import Files
-from host.packager.programs import Programs
 from host.packager.spec import Analysis, BundleSpec
 from host.packager.totals import Totals
 
@@ -130,11 +129,8 @@ def package(
 
         # 9. Compile. Needs a step with no obstacle. Promises the manifest, and programs for each engine which, if the
         # job has a budget of memory, have been measured within it.
-        key, programs = key or signing_key(), Programs(tuple(engines), predicts_in_training=analysis.reads_predictions)
-        manifest, stored, step = contents.traced(spec, analysis, programs)
-        fitted = budget.fit(programs, manifest, lambda each: _draft(each.manifest, stored | each.files, key))
-        manifest, files = fitted.manifest, stored | fitted.files
-        reference = EagerModel(step, manifest=manifest)
+        key = key or signing_key()
+        manifest, files, reference = contents.compiled(spec, analysis, engines, partial(_draft, key=key))
 
         # 10. Verify. Needs the programs, as a draft bundle. Promises that each trains as PyTorch does and scores as the
         # host does, on real examples too if the job has any, and a self-test by which a device can tell the same. The

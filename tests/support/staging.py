@@ -17,5 +17,5 @@ def always_cut(thrift=1.0, segment_bytes=8_000):
         patch.setattr(planning, "SLICE_BYTES", segment_bytes)
         patch.setattr(planning.Planner, "_schedule", property(lambda self: Schedule(self._step, 2 * segment_bytes)))
         patch.setattr(Schedule, "parts", lambda self, _: parts(self, round(thrift * self.most_thrift)))
-        patch.setattr(budget, "fit", lambda programs, manifest, _: programs.emit(manifest, 0))
+        patch.setattr(budget, "fit", lambda programs, manifest, _: programs.emit(manifest, 0)[:2])
         yield
