@@ -1,13 +1,18 @@
 """The descriptions of a model's features, labels, weights and metrics, which the job, the bundle and the host share."""
 
+import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
+import numpy as np
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, model_validator
 
 from device_runtime.schema import Schema
 
 DType = Literal["float32", "int64", "bool"]
+NarrowDType = Literal["float16", "int16", "int8", "uint8"]
+"""The types in which a frozen tensor may be stored. A program widens them before it computes."""
+FrozenDType = Literal["int8", "int4", "float16"]
 Shape = tuple[NonNegativeInt, ...]
 Ranges = Annotated[tuple[tuple[float, float], ...], Field(min_length=1)]
 
@@ -74,6 +79,18 @@ class Label(Schema):
     """The name of that axis's free length, as a feature has."""
 
 
+class Part(NamedTuple):
+    """One array of a weight, as a bundle's file and a program's slot have it."""
+
+    name: str
+    shape: Shape
+    dtype: DType | NarrowDType
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
 class Weight(Schema):
     """One tensor of the model, under its `state_dict` name."""
 
@@ -92,6 +109,39 @@ class Weight(Schema):
     """Whether the tensor is a variance, which noise must not push below zero."""
     local: bool = Field(False, exclude_if=lambda local: not local)
     """Whether each device keeps its own from task to task. It changes as its kind does, but is never sent."""
+    stored_as: NarrowDType | Literal["int4"] | None = Field(None, exclude_if=_is_absent)
+    """The type of a frozen tensor's codes, if the bundle holds those and not the tensor itself."""
+    group: PositiveInt | None = Field(None, exclude_if=_is_absent)
+    """How many neighbours in a row share a scale, where floats are stored as integers."""
+
+    @model_validator(mode="after")
+    def _can_be_stored(self) -> Self:
+        if self.stored_as is None and self.group is None:
+            return self
+        if self.group:
+            columns = math.prod(self.shape[1:])
+            fits = self.dtype == "float32" and self.stored_as in ("int4", "int8") and len(self.shape) > 1
+            fits &= columns > 0 and columns % self.group == 0 and (self.stored_as == "int8" or columns % 2 == 0)
+        else:
+            fits = self.stored_as != "int4" and self.dtype == ("float32" if self.stored_as == "float16" else "int64")
+        if not fits or self.kind != "frozen":
+            raise ValueError(f"{self.name!r:.60} cannot be stored as {self.stored_as} in groups of {self.group}")
+        return self
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """The arrays that store the tensor: itself, or else its codes, and then any scales and factors."""
+        codes, scales, factors = (f"{self.name}:{part}" for part in ("codes", "scales", "factors"))
+        if self.stored_as is None:
+            return (Part(self.name, self.shape, self.dtype),)
+        if self.stored_as != "int4" and not self.group:
+            return (Part(codes, self.shape, self.stored_as),)
+        rows, columns = self.shape[0], math.prod(self.shape[1:])
+        groups = rows, columns // (self.group or columns)
+        if self.stored_as == "int8":
+            return Part(codes, (rows, columns), "int8"), Part(scales, groups, "float32")
+        packed = Part(codes, (rows, columns // 2), "uint8")
+        return packed, Part(scales, (rows, 1), "float32"), Part(factors, groups, "int8")
 
     @property
     def is_downloaded(self) -> bool:

@@ -22,7 +22,8 @@ _Tensor = TypeVar("_Tensor")
 LOSS_PREFIX = "@loss."
 """How the names of a loss's own tensors begin. They are trained and stored with the model's, and are not exported."""
 
-_DTYPES = {"F32": "<f4", "F64": "<f8", "F16": "<f2", "I64": "<i8", "I32": "<i4", "U8": "u1", "I8": "i1", "BOOL": "?"}
+_DTYPES = {"F32": "<f4", "F64": "<f8", "F16": "<f2", "BOOL": "?"}
+_DTYPES |= {"I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1", "U8": "u1"}
 _LIBRARY_ORDER = "u8 i8 f8 f4 u4 i4 f2 u2 i2 i1 u1 b1".split()  # noqa: SIM905
 _STORED = {
     code: (place, "BOOL" if code == "b1" else f"{code[0].upper()}{8 * int(code[1])}")

@@ -108,6 +108,7 @@ def _prepare(
             output=job.model.output,
             weights=StartingWeights(weights.path, weights.into, weights.skip, weights.part) if weights else None,
             frozen=job.model.frozen,
+            frozen_dtype=job.model.frozen_dtype,
             local=job.model.local,
             shared=job.model.shared,
             resumed_uploads=uploads_of_run(run),

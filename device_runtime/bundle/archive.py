@@ -23,7 +23,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from pydantic import ValidationError
 
-from device_runtime import tensors
+from device_runtime import narrow, tensors
 from device_runtime.bundle import BUNDLE
 from device_runtime.bundle.manifest import FORMAT_VERSION, Manifest
 from device_runtime.bundle.migration import MIGRATED_VERSION, migrate
@@ -142,9 +142,8 @@ class Bundle:
         return self.frozen | self.local | weights
 
     def state_dict(self, weights: Tensors) -> Tensors:
-        """Return `weights` completed to every `state_dict` name, tied names included."""
-        whole = self.completed(weights)
-        return {name: whole[spec.name] for spec in self.manifest.weights for name in (spec.name, *spec.aliases)}
+        """Return `weights` completed to every `state_dict` name, tied names included, with narrow tensors widened."""
+        return narrow.state_dict(self.manifest.weights, self.completed(weights))
 
     def sizes(self) -> dict[str, int]:
         """Return the number of bytes that each file takes in the bundle."""
@@ -325,7 +324,8 @@ def _write_zip(file: BinaryIO, files: Iterable[tuple[str, Content]]) -> None:
 
 def read_state_dict(path: Path, bundle: Bundle, error: type[EdgeError], *, whose: str, fix: str) -> Tensors:
     """Read a file of every `state_dict` name, and raise `error` unless it fits `bundle`. Tied names share an array."""
-    expected = bundle.state_dict(bundle.starting_weights)
+    blanks = ((spec, np.broadcast_to(np.zeros((), spec.dtype), spec.shape)) for spec in bundle.manifest.weights)
+    expected = {name: blank for spec, blank in blanks for name in (spec.name, *spec.aliases)}
     with open_file(path, error) as file:
         content = file.read(min(path.stat().st_size, tensors.size_in_bytes(expected) + _MAX_HEADER_BYTES))
     try:
@@ -334,7 +334,7 @@ def read_state_dict(path: Path, bundle: Bundle, error: type[EdgeError], *, whose
         raise error(f"{path} is truncated or is not {whose} model; {fix}") from cause
     if fault := tensors.misfit(found, expected) or _inconsistency(found, bundle):
         raise error(f"{path} is not {whose} model: {fault}; {fix}")
-    return bundle.state_dict(found)
+    return {name: found[spec.name] for spec in bundle.manifest.weights for name in (spec.name, *spec.aliases)}
 
 
 def _inconsistency(found: Tensors, bundle: Bundle) -> str | None:
@@ -342,9 +342,9 @@ def _inconsistency(found: Tensors, bundle: Bundle) -> str | None:
         array = found[spec.name]
         if spec.kind == "shared" and not np.isfinite(array).all():
             return f"{spec.name!r} holds NaN or infinity"
-        if spec.kind == "frozen" and not np.array_equal(array, bundle.frozen[spec.name], equal_nan=True):
+        if spec.kind == "frozen" and not np.array_equal(array, narrow.tensor_of(spec, bundle.frozen), equal_nan=True):
             return f"{spec.name!r} is frozen, but differs from the one in {BUNDLE}"
         if untied := [alias for alias in spec.aliases if not np.array_equal(found[alias], array, equal_nan=True)]:
             return f"{untied[0]!r} is tied to {spec.name!r}, but differs from it"
-        release([bundle.frozen.get(spec.name)])
+        release(bundle.frozen.get(part.name) for part in spec.parts)
     return None

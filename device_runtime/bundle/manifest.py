@@ -5,7 +5,7 @@ older device turns down only the jobs that it could not obey.
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, field_serializer, field_validator, model_validator
 
@@ -17,7 +17,7 @@ from device_runtime.errors import BundleError
 from device_runtime.privacy.modes import AnyGuarantee
 from device_runtime.privacy.secagg.encoding import FixedPoint
 from device_runtime.schema import Schema
-from device_runtime.specs import DType, Feature, Label, MetricSpec, Weight
+from device_runtime.specs import DType, Feature, Label, MetricSpec, NarrowDType, Weight
 
 FORMAT_VERSION = 2
 MU = "proximal_mu"
@@ -59,15 +59,17 @@ class Slot(Schema):
     name: str
     shape: tuple[NonNegativeInt | str, ...]
     """Each size is a number, `batch`, one of the program's `lengths`, or, for what a program made, `any`."""
-    dtype: DType | Literal["float64"]
-    """Only a total may be `float64`. The packager gives no stage a `bool`, which some phones' engines cannot make."""
+    dtype: DType | NarrowDType | Literal["float64"]
+    """Only a total may be `float64`, and only a weight narrow. No stage gets a `bool`, which some engines lack."""
     initial: float = 0.0
     """What a state input is filled with when a task starts. A random one takes fresh draws from [0, 1) every step."""
 
     @model_validator(mode="after")
-    def _only_totals_are_wide(self) -> Self:
+    def _type_suits_role(self) -> Self:
         if self.dtype == "float64" and self.role != "total":
             raise ValueError(f"only a total may be float64, and this is a {self.role}")
+        if self.dtype in get_args(NarrowDType) and self.role != "weight":
+            raise ValueError(f"only a weight may be {self.dtype}, and this is a {self.role}")
         return self
 
     @property

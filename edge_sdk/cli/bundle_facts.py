@@ -10,6 +10,7 @@ from device_runtime.bundle.archive import LAYERS, PREDICTION, PREDICTION_CONSTAN
 from device_runtime.bundle.manifest import Manifest
 from device_runtime.console import inert_line
 from device_runtime.errors import BundleError, ConfigError
+from device_runtime.narrow import frozen_dtype
 from host import figures
 from host.privacy.statement import Statement
 from host.reporting.pipeline import PipelineFacts, bytes_per_round, describe_model, describe_pipeline, weights_by_kind
@@ -117,6 +118,7 @@ class BundleFacts:
             },
             "classes": manifest.classes,
             "weights": {kind: tally._asdict() for kind, tally in weights_by_kind(manifest).items()},
+            "frozen_dtype": frozen_dtype(manifest.weights),
             "bytes_per_round": bytes_per_round(manifest),
             "compression": manifest.compression and manifest.compression.model_dump(),
             "eligibility": manifest.eligibility and manifest.eligibility.model_dump(),

@@ -29,7 +29,7 @@ from device_runtime.data.examples import StoredLabel
 from device_runtime.errors import EdgeError, suggest
 from device_runtime.privacy.guarantee import Guarantee
 from device_runtime.schema import Count, Schema, Whole
-from device_runtime.specs import DType, Feature, Ranges
+from device_runtime.specs import DType, Feature, FrozenDType, Ranges
 from edge_sdk.data.federated import FederatedData
 from edge_sdk.data.partition import Partition
 from edge_sdk.job.conflicts import check_own_parts, first_conflict
@@ -174,6 +174,8 @@ class ModelSettings(Schema):
     """What to start from, in place of the weights that the model is built with."""
     frozen: Globs = ()
     """Globs of the tensors that are not trained. A device downloads them once."""
+    frozen_dtype: FrozenDType | None = None
+    """The type to which frozen matrices, kernels and embeddings are rounded. By default they are not rounded."""
     local: Globs = ()
     """Globs of the tensors that each device trains and keeps for itself. They are never sent."""
     shared: Globs = ()

@@ -12,12 +12,17 @@ from device_runtime.tensors import Array
 from exporters import ir
 from exporters.formats.interpreter import interpret
 from exporters.ir import Graph, Value
+from exporters.lowering.widening import spell_out
 
 Users = Mapping[Value, list[Value | None]]
 
 _SMALL = 1024  # Elements. Storing this many costs about as much as the nodes that would compute them.
 _LEVELS = 127
 _SHORTEST_CHANNEL = 2  # A scale takes the room of four levels.
+
+
+def _constant(weight: Value, array: Array) -> Value:
+    return ir.constant(array, weight.dtype)
 
 
 @dataclass(frozen=True)
@@ -27,9 +32,9 @@ class WeightedGraph:
     graph: Graph
     weights: dict[Value, Array]
 
-    def bound(self, store: Callable[[Value, Array], Value] = lambda _, array: ir.constant(array)) -> Graph:
+    def bound(self, store: Callable[[Value, Array], Value] = _constant) -> Graph:
         """Return the graph with each weight as the constant that `store` makes of it."""
-        return self.graph.substitute({value: store(value, array) for value, array in self.weights.items()})
+        return spell_out(self.graph).substitute({value: store(value, array) for value, array in self.weights.items()})
 
 
 def fold(model: WeightedGraph) -> WeightedGraph:
@@ -45,7 +50,7 @@ def _precompute(model: WeightedGraph) -> WeightedGraph:
     for node in users:
         if node in weights or node.op == "constant":
             stored[node] = node.size
-        elif not _varies(node) and all(arg in stored for arg in node.args):
+        elif not _varies(node) and node.op != "widen" and all(arg in stored for arg in node.args):
             stored[node] = max((stored[arg] for arg in node.args), default=0)
             if not learnt.isdisjoint(node.args):
                 learnt.add(node)
@@ -56,7 +61,10 @@ def _precompute(model: WeightedGraph) -> WeightedGraph:
     }
     last = [node for node in users if node in foldable and node.args and not foldable.issuperset(users[node])]
     arrays = zip(last, interpret(Graph((), tuple(last)), weights, 1), strict=True)
-    new = {node: _new_weight(weights, array) if node in learnt else ir.constant(array) for node, array in arrays}
+    new = {
+        node: _new_weight(weights, array, node.dtype) if node in learnt else ir.constant(array)
+        for node, array in arrays
+    }
     return _weighted(model.graph.substitute(new), weights)
 
 
@@ -125,8 +133,8 @@ def _scaled(layer: Value, kernel: Array, scale: Array) -> Array:
     return (grouped * scale.reshape(groups, 1, -1, *scale.shape[2:])).reshape(kernel.shape)
 
 
-def _new_weight(weights: dict[Value, Array], array: Array) -> Value:
-    constant = ir.constant(array)
+def _new_weight(weights: dict[Value, Array], array: Array, dtype: ir.DType = "float32") -> Value:
+    constant = ir.constant(array, dtype)
     value = ir.placeholder(f"folded.{len(weights)}", constant.shape, constant.dtype)
     weights[value] = constant.attrs["data"]
     return value
@@ -144,7 +152,7 @@ def quantize(model: WeightedGraph) -> Graph:
     def store(weight: Value, array: Array) -> Value:
         axis = _channel_axis(weight, users) if weight.dtype == "float32" and np.isfinite(array).all() else None
         if axis is None or weight.size < weight.shape[axis] * _SHORTEST_CHANNEL:
-            return ir.constant(array)
+            return _constant(weight, array)
         peak = np.abs(array).max(tuple(other for other in range(weight.rank) if other != axis), keepdims=True)
         scale = np.maximum(peak / np.float32(_LEVELS), np.finfo(np.float32).tiny)
         return ir.quantized(np.rint(array / scale).astype(np.int8, order="C"), np.ascontiguousarray(scale))
@@ -162,7 +170,7 @@ def _channel_axis(weight: Value, users: Users) -> int | None:
             return _channel_axis(inner := body.inputs[user.args.index(weight)], {inner: []} | body.users())
         if user.op == "matmul":
             return weight.rank - (1 if user.args[1] is weight else 2)
-        if user.op == "take":
+        if user.op == "take" and not any(each and each.op == "widen" for each in users[user]):
             return user.attrs["axis"]
         if user.op in ("conv", "conv_input_grad") and user.args[1] is weight:
             return 1 if user.op == "conv_input_grad" and user.attrs["groups"] == 1 else 0

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from device_runtime.narrow import widen
 from device_runtime.tensors import Array
 from exporters.ir import Graph, Value, loops
 from exporters.ir.batch import named_shape, shape_at, size_at
@@ -111,6 +112,7 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
     **{op: partial(lambda op, x, axis: getattr(x, op)(axis), op) for op in ("cumsum", "log_softmax", "softmax")},
     "constant": lambda data: torch.tensor(data),
     "quantized": lambda levels, scale: torch.tensor(levels) * torch.tensor(scale),
+    "widen": lambda *parts: torch.from_numpy(widen(*(part.numpy() for part in parts))),
     "measure": torch.arange,
     "result": lambda results, index: results[index],
     "cast": lambda x: x,

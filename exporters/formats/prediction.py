@@ -19,7 +19,7 @@ from device_runtime.bundle.archive import PREDICTION, PREDICTION_CONSTANTS, Bund
 from device_runtime.bundle.manifest import Slot
 from device_runtime.errors import BundleError
 from device_runtime.schema import Schema
-from device_runtime.specs import DType
+from device_runtime.specs import DType, NarrowDType
 from device_runtime.tensors import Tensors
 from exporters.bundle_json import reading_json
 from exporters.formats.interpreter import OPERATIONS
@@ -86,7 +86,7 @@ class _StoredNode(Schema):
     args: tuple[NonNegativeInt, ...]
     """The inputs are numbered first, then the nodes."""
     shape: _Shape
-    dtype: DType
+    dtype: DType | NarrowDType
     attrs: _Attributes
 
 

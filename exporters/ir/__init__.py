@@ -8,6 +8,7 @@ from exporters.ir.batch import BATCH, is_batched
 from exporters.ir.graph import Graph
 from exporters.ir.lengths import is_free
 from exporters.ir.value import (
+    DType,
     Operand,
     Shape,
     Value,
@@ -50,5 +51,6 @@ from exporters.ir.value import (
     transpose,
     unsqueeze,
     where,
+    widen,
     with_rank,
 )

@@ -17,14 +17,18 @@ from typing import Any, Literal
 
 import numpy as np
 
+from device_runtime.specs import NarrowDType
 from device_runtime.tensors import Array
 from exporters.errors import Unsupported
 from exporters.ir.batch import as_count, counts_rows, is_batched
 from exporters.ir.lengths import Length, extremes, is_at_most, is_free
 
 Shape = tuple[int, ...]
-DType = Literal["bool", "int64", "float32", "float64"]
-"""A model computes in the first three. Only the totals of metrics need float64, which has no quick kernels."""
+DType = Literal["bool", "int64", "float32", "float64"] | NarrowDType
+"""A model computes in the first three. Only the totals of metrics need float64, which has no quick kernels.
+
+A narrow type is that of a stored weight, which is only sliced, looked up and widened.
+"""
 
 _PROMOTION_ORDER: tuple[DType, ...] = ("bool", "int64", "float32", "float64")
 _REAL = frozenset(
@@ -126,6 +130,22 @@ def constant(data: Any, dtype: DType | None = None) -> Value:
 def quantized(levels: Array, scale: Array) -> Value:
     """Make a constant that is stored as int8 `levels`, times a `scale` that broadcasts to them."""
     return Value("quantized", (), levels.shape, "float32", {"levels": levels, "scale": scale})
+
+
+def widen(codes: Value, *scaling: Value, dtype: DType = "float32") -> Value:
+    """Make the weight that `codes` stand for, with their scales and factors, as `device_runtime.narrow.widen` does.
+
+    `narrow` and `take` choose their rows before the widening, so that no other row is widened.
+    """
+    if not scaling and codes.dtype == dtype:
+        return codes
+    shape = resized(codes.shape, codes.rank - 1, 2 * codes.shape[-1]) if len(scaling) == 2 else codes.shape
+    return Value("widen", (codes, *scaling), shape, dtype)
+
+
+def _widens_apart(x: Value, axis: int) -> bool:
+    """Whether `x` is widened, and its slices along `axis` share no byte and no scale."""
+    return x.op == "widen" and (len(x.args) == 1 or axis < x.rank - 1)
 
 
 def constant_array(value: Value) -> Array | None:
@@ -279,6 +299,8 @@ def narrow(x: Value, axis: int, start: int, length: int, step: int = 1) -> Value
     if x.op == "expand":
         source = x.args[0]
         return expand(source if source.shape[axis] == 1 else narrow(source, axis, start, length, step), shape)
+    if _widens_apart(x, axis):
+        return widen(*(narrow(part, axis, start, length, step) for part in x.args), dtype=x.dtype)
     if x.op == "narrow" and x.attrs["axis"] == axis:
         return narrow(x.args[0], axis, x.attrs["start"] + start * x.attrs["step"], length, step * x.attrs["step"])
     return Value("narrow", (x,), shape, x.dtype, {"axis": axis, "start": start, "step": step})
@@ -356,6 +378,10 @@ def spread(x: Value, axis: int, start: int, size: int, step: int = 1) -> Value:
 def take(x: Value, index: Value, axis: int) -> Value:
     """Read whole slices of `x`, as `numpy.take` does."""
     axis %= x.rank
+    if _widens_apart(x, axis):
+        return widen(*(take(part, index, axis) for part in x.args), dtype=x.dtype)
+    if x.op == "permute" and index.rank == 1 and _widens_apart(x.args[0], (order := x.attrs["order"])[axis]):
+        return permute(take(x.args[0], index, order[axis]), order)
     return Value("take", (x, index), resized(x.shape, axis, *index.shape), x.dtype, {"axis": axis})
 
 
@@ -415,6 +441,8 @@ def promote(*operands: Operand, at_least: DType = "bool") -> list[Value]:
 def cast(x: Value, dtype: DType) -> Value:
     if x.dtype == dtype:
         return x
+    if x.op == "widen" and dtype == "float32":  # Small integers need not pass through int64.
+        return widen(*x.args)
     return constant(x.attrs["data"], dtype) if x.op == "constant" else _broadcast("cast", [x], dtype)
 
 

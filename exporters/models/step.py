@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from device_runtime.bundle.manifest import FreeLength
 from device_runtime.errors import suggest
 from device_runtime.metrics.scorecard import MAX_NAME, MAX_SCALARS
-from device_runtime.specs import Feature, Label
-from device_runtime.tensors import LOSS_PREFIX
+from device_runtime.specs import Feature, Label, Weight
+from device_runtime.tensors import LOSS_PREFIX, Tensors
 from exporters.errors import CompileError
 from exporters.models.isolation import copy_module
 from exporters.models.optimizer import OptimizerSpec
@@ -67,6 +67,13 @@ class Signature(NamedTuple):
         return (*self.in_order, *self.by_keyword.values())
 
 
+class Stored(NamedTuple):
+    """A frozen tensor as a bundle holds it in fewer bits, with the array of each of its `parts`."""
+
+    spec: Weight
+    arrays: Tensors
+
+
 @dataclass(frozen=True)
 class BoundModel:
     """A user's module and their loss, with the way in which the module is called, and the output that is predicted."""
@@ -92,6 +99,8 @@ class BoundModel:
     """Buffers outside the `state_dict` that the model writes to, and whose old values change no result."""
     placeholders: Mapping[str, Tensor] = field(default_factory=dict)
     """What a bundle stores for each range of an observer that has seen no data, and so is infinite or empty."""
+    stored: Mapping[str, Stored] = field(default_factory=dict)
+    """The frozen tensors that a program widens from narrow types. The module has exactly the widened values."""
 
     def copy(self) -> Self:
         loss = None if self.loss is None else copy_module(self.loss, on_write=True)

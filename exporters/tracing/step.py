@@ -138,16 +138,31 @@ class _Tracer:
         self._own = step.network.tensors() | dict(step.network.placeholders)
         self._inputs: dict[tuple[str, str], tuple[Slot, Value]] = {}
         self._outputs: dict[tuple[str, str], tuple[Slot, Value]] = {}
+        self._widened: dict[str, Value] = {}
 
     def input(self, role: Any, name: str, shape: Shape, dtype: DType = "float32", initial: float = 0.0) -> Tensor:
+        return self.recorder.tensor(self._placeholder(role, name, shape, dtype, initial))
+
+    def _placeholder(self, role: Any, name: str, shape: Shape, dtype: ir.DType, initial: float = 0.0) -> Value:
         if (role, name) not in self._inputs:
             value = ir.placeholder(f"{role}.{name}", shape, dtype)
             self._inputs[role, name] = _slot(role, name, value, initial), value
-        return self.recorder.tensor(self._inputs[role, name][1])
+        return self._inputs[role, name][1]
+
+    def _weight(self, name: str, own: Tensor) -> Tensor:
+        if name not in self._step.network.stored:
+            return self.input("weight", name, own.shape, dtype_of(own))
+        parts = (self._placeholder("weight", *part) for part in self._step.network.stored[name].spec.parts)
+        self._widened[name] = ir.reshape(ir.widen(*parts, dtype=dtype_of(own)), own.shape)
+        return self.recorder.tensor(self._widened[name])
 
     def output(self, role: Any, name: str, tensor: Tensor) -> None:
         """Add an output, unless it is a weight or a state that has not changed."""
         value = self.recorder.value(tensor)
+        if role == "weight" and name in self._widened:
+            if value is not self._widened[name]:
+                raise Unsupported(f"it writes to {name}, which is frozen", "list it in model.local or model.shared")
+            return
         before = self._inputs[role, name][1] if (role, name) in self._inputs else None
         if before and (value.shape, value.dtype) != (before.shape, before.dtype):
             raise Unsupported(f"it changes the shape or the type of {name}", "keep a buffer as it was registered")
@@ -156,7 +171,7 @@ class _Tracer:
 
     def weights(self, trainable: bool = False) -> dict[str, Tensor]:
         return {
-            name: self.input("weight", name, own.shape, dtype_of(own)).requires_grad_(trainable and own.requires_grad)
+            name: self._weight(name, own).requires_grad_(trainable and own.requires_grad)
             for name, own in self._own.items()
             if name not in self._step.network.constants
         }

@@ -21,6 +21,7 @@ from exporters.models.step import BoundModel, TrainStep
 from exporters.models.writes import QUANTISATION, WriteTracker, are_equal
 from exporters.torch_internals import NormBase, set_persistent
 from host.packager import probe
+from host.packager.rounding import SMALL_INTEGERS
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ FIX_RANGES = (
 
 _MAX_CONSTANT = 1 << 18
 """An unwritten buffer of up to this many elements, such as the mask of 512 tokens, compiles to a constant."""
+_MAX_CONSTANT_CODES = 1 << 10
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -139,7 +141,7 @@ def classify(step: TrainStep, local_globs: Collection[str], shared_globs: Collec
     untrained = {name for name, tensor in own.items() if not tensor.requires_grad}
     statistics = found.statistics | _unreached_statistics(network) - found.from_data
     changing = own.keys() & found.written | statistics | own.keys() & expected
-    constants = {name for name in network.buffers().keys() & own.keys() if own[name].numel() <= _MAX_CONSTANT}
+    constants = {name for name in network.buffers().keys() & own.keys() if _is_small(own[name])}
     network = replace(
         network,
         omitted=frozenset(
@@ -164,6 +166,11 @@ def classify(step: TrainStep, local_globs: Collection[str], shared_globs: Collec
         local,
         shared,
     )
+
+
+def _is_small(buffer: Tensor) -> bool:
+    """Whether a buffer may be a constant. Codes in small integers may not, since a program would hold them widened."""
+    return buffer.numel() <= (_MAX_CONSTANT_CODES if buffer.dtype in SMALL_INTEGERS else _MAX_CONSTANT)
 
 
 def _listed(network: BoundModel, globs: Collection[str], key: str) -> frozenset[str]:

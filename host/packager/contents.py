@@ -132,6 +132,9 @@ def _arrays(network: BoundModel, manifest: Manifest) -> dict[str, Tensors]:
     files: dict[str, Tensors] = {archive.WEIGHTS: {}, archive.FROZEN: {}}
     for weight in manifest.weights:
         file = archive.WEIGHTS if weight.is_downloaded else archive.LOCAL if weight.local else archive.FROZEN
+        if weight.stored_as:
+            files[file] |= network.stored[weight.name].arrays
+            continue
         files.setdefault(file, {})[weight.name] = own[weight.name].detach().to(getattr(torch, weight.dtype)).numpy()
     return files
 
@@ -140,7 +143,9 @@ def _describe_weights(network: BoundModel, changing: Collection[str]) -> tuple[W
     """Describe each tensor. One that no step changes is frozen, whether it is untrained, unused or a constant."""
     aliases = network.aliases()
     return tuple(
-        Weight(
+        network.stored[name].spec.replace(aliases=aliases[name])
+        if name in network.stored
+        else Weight(
             name=name,
             shape=tuple(network.placeholders.get(name, tensor).shape),
             dtype=dtype_of(tensor),

@@ -111,10 +111,15 @@ def _traced(step: TrainStep, manifest: Manifest) -> tuple[Trace, _Outputs]:
     graph = Graph(trace.graph.inputs, trace.graph.outputs[1:])  # The first is the loss, which here is a constant.
     own = step.network.tensors() | dict(step.network.placeholders)
     weights = {name: tensor.numpy(force=True) for name, tensor in own.items()}
+    parts = {name: array for each in step.network.stored.values() for name, array in each.arrays.items()}
     for rows, end in (2, "min"), (3, "max"):
         lengths = {name: getattr(limits, end) for name, limits in manifest.train.lengths.items()}
         batch, draws = synthetic_batch(manifest, Stream(0), rows, lengths), Stream(1)
-        arrays = {"weight": weights, "feature": batch.get_input(), "label": by_name(batch.get_label(), step.labels)}
+        arrays = {
+            "weight": weights | parts,
+            "feature": batch.get_input(),
+            "label": by_name(batch.get_label(), step.labels),
+        }
         inputs = {
             value: draws.random(slot.shape_for(rows, lengths))
             if slot.role == "random"

@@ -38,6 +38,7 @@ from host.packager import (
     lengths,
     param_groups,
     probe,
+    rounding,
     traceability,
     verification,
     weights,
@@ -72,10 +73,12 @@ def _analyse(spec: BundleSpec) -> Analysis:
 
     # 5. Classify the tensors. Needs a step that runs. Promises that frozen tensors never change, and that every buffer
     # which carries something from step to step is in the `state_dict`, and that each parameter is in one group.
+    # From here on, the frozen weights have the rounded values that the bundle stores.
     if spec.frozen:
         buffers.freeze(step, spec.frozen)
     plan = buffers.classify(step, spec.local, spec.shared)
     step = param_groups.assign(plan.step, config.groups)
+    step = replace(step, network=rounding.store_narrowly(step.network, plan.changing, spec.frozen_dtype))
 
     # 6. Look for what a trace would lose. Needs that `state_dict`. Promises that no result depends on any other state,
     # and names any obstacle that PyTorch can train through but a program cannot.

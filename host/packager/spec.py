@@ -14,7 +14,7 @@ from device_runtime.compression import Compression
 from device_runtime.data.examples import StoredLabel
 from device_runtime.interfaces import Dataset
 from device_runtime.privacy.guarantee import Guarantee
-from device_runtime.specs import Feature, Label, MetricSpec
+from device_runtime.specs import Feature, FrozenDType, Label, MetricSpec
 from exporters.keras.layout import Layer
 from exporters.models.observed import ObservedLabel
 from exporters.models.step import TrainStep
@@ -51,6 +51,7 @@ class BundleSpec:
     output: str | int | None = None
     weights: StartingWeights | None = None
     frozen: tuple[str, ...] = ()
+    frozen_dtype: FrozenDType | None = None
     local: tuple[str, ...] = ()
     shared: tuple[str, ...] = ()
     resumed_uploads: frozenset[str] = frozenset()

@@ -30,6 +30,7 @@ from device_runtime.engines.self_test import (
     synthetic_batch,
 )
 from device_runtime.interfaces import Batch
+from device_runtime.narrow import frozen_dtype, tensor_of
 from device_runtime.privacy.guarantee import Guarantee
 from device_runtime.schema import Schema
 from host.settings import EvaluationSettings, Federation
@@ -132,6 +133,7 @@ def _settings(job: JobIdentity, bundle: Bundle) -> dict[str, Any]:
         {"seed": job.seed, "federation": federation, "train": bundle.train_config}
         | {"evaluation": job.evaluation.model_dump(mode="json")}
         | fleet
+        | {"model": {"frozen_dtype": frozen_dtype(bundle.manifest.weights)}}
         | privacy_of(bundle.manifest.privacy)
         | compression_of(bundle.manifest.compression)
         | eligibility_of(bundle.manifest.eligibility)
@@ -158,7 +160,7 @@ def device_of(device: DeviceSettings) -> dict[str, Any]:
 
 def _interface(bundle: Bundle) -> dict[str, Any]:
     manifest = bundle.manifest
-    tensors = {spec.name: spec.model_dump(exclude={"name"}) for spec in manifest.weights}
+    tensors = {spec.name: spec.model_dump(exclude={"name", "stored_as", "group"}) for spec in manifest.weights}
     # A label's other fields say how it is scored. What the loss makes of it shows in the self-test.
     labels = {name: each.model_dump(include={"shape", "columns", "classes"}) for name, each in manifest.labels.items()}
     features = {name: each.model_dump(exclude={"trial_ranges"}) for name, each in manifest.features.items()}
@@ -175,7 +177,9 @@ def _model_changes(old: Bundle, model: Model) -> Iterator[str]:
         yield from found
         return
     before, after = old.completed(old.starting_weights), new.completed(new.starting_weights)
-    if changed := [name for name in before if not np.array_equal(before[name], after[name])]:
+    was = {spec.name: spec for spec in old.manifest.weights}
+    pairs = ((each.name, tensor_of(was[each.name], before), tensor_of(each, after)) for each in new.manifest.weights)
+    if changed := [name for name, first, second in pairs if not np.array_equal(first, second)]:
         yield f"the model's starting weights have changed, in {min(changed)!r}"
         return
     differs: str | bool | None

@@ -14,12 +14,12 @@ from tests.support.compiling import compile_model, train_config
 MSE = train_config(loss=("MSELoss", {}))
 
 
-def make_run(folder, model, inputs, config=MSE, **spec):
+def make_run(folder, model, inputs, config=MSE, bundle=None, **spec):
     """Gives the model with the run's weights. `inputs` is from each feature's name to what makes a batch of it."""
     batch = {name: make(8) for name, make in inputs.items()}
     features = {name: Feature(shape=x.shape[1:], dtype=str(x.numpy().dtype)) for name, x in batch.items()}
     folder.mkdir(exist_ok=True)
-    shutil.copy(compile_model(model, features, config, **spec).path, folder / "bundle.edge")
+    shutil.copy((bundle or compile_model(model, features, config, **spec)).path, folder / "bundle.edge")
     trained = copy.deepcopy(model).train()
     with torch.no_grad():
         for parameter in (each for each in trained.parameters() if each.requires_grad):

@@ -147,7 +147,7 @@ def portable_call(node: Value) -> tuple[Any, ...]:
             return f"{node.op}.out", *args, 1
         case "div":
             return ("div.out_mode", *args, "trunc") if node.dtype == "int64" else ("div.out", *args)
-        case "cast":
+        case "cast" | "widen":
             return "_to_copy.out", *args, False, None
         case "count":
             return "full.out", [], Size(attrs["size"])

@@ -17,7 +17,8 @@ from exporters.ir import Graph, Value, loops
 from exporters.ir.batch import computed, is_batched, shape_at, size_at
 from exporters.ir.graph import axis_of, topological_order
 
-_TYPES = {"float32": "FLOAT", "float64": "DOUBLE", "int64": "LONG", "bool": "BOOL", "int8": "CHAR"}
+_TYPES = {"float32": "FLOAT", "float64": "DOUBLE", "int64": "LONG", "bool": "BOOL"}
+_TYPES |= {"float16": "HALF", "int16": "SHORT", "int8": "CHAR", "uint8": "BYTE"}
 _GIVEN = ("input", "constant")  # These lie outside the memory plan, so that weights are read where they are.
 _PRIM = "executorch_prim::{}.Scalar"
 _SCALAR = {"add": "add", "mul": "mul", "floordiv": "floordiv", "max": "sym_max"}

@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from device_runtime.bundle.manifest import ANY
+from device_runtime.specs import NarrowDType
 from exporters import ir
 from exporters.ir import Graph, Value, loops
 from exporters.ir.batch import computed, is_batched, named_shape
@@ -18,10 +19,8 @@ from exporters.ir.value import ELEMENTWISE
 
 OPSET, IR_VERSION = 18, 8  # ONNX Runtime 1.14 and later.
 _TYPES = {
-    "float32": TensorProto.FLOAT,
-    "float64": TensorProto.DOUBLE,
-    "int64": TensorProto.INT64,
-    "bool": TensorProto.BOOL,
+    name: helper.np_dtype_to_tensor_dtype(np.dtype(name))
+    for name in ("float32", "float64", "int64", "bool", *get_args(NarrowDType))
 }
 _PLAIN = {op: op.capitalize() for op in ELEMENTWISE - {"cast"}}
 _PLAIN |= {"less_equal": "LessOrEqual", "matmul": "MatMul", "maximum": "Max", "minimum": "Min"}
@@ -153,6 +152,19 @@ class _Writer:
         factors = (self.name(factor.args[0] if factor.op == "permute" else factor) for factor in (a, b))
         return self.node("Gemm", *factors, *addend, transA=int(a.op == "permute"), transB=int(b.op == "permute"))
 
+    def _widen(self, value: Value, codes: str, scales: str, factors: str | None = None) -> str:
+        """Write each group as a row of one `DequantizeLinear`, which is several times as quick as `Cast` and `Mul`."""
+        count, zeros = value.args[-1].size, []
+        if factors:
+            low = self.node("BitwiseAnd", codes, self.constant(15, "uint8"))
+            high = self.node("BitShift", codes, self.constant(4, "uint8"), direction="RIGHT")
+            codes = self.node("Concat", low, high, axis=-1)
+            scales = self.node("Mul", self.node("Cast", factors, to=TensorProto.FLOAT), scales)
+            zeros = [self.node("Expand", self.constant(8, "uint8"), self.sizes([count]))]
+        groups = self._reshape(codes, (count, value.shape[-1] // value.args[-1].shape[-1]))
+        widened = self.node("DequantizeLinear", groups, self._reshape(scales, (count,)), *zeros, axis=0)
+        return self._reshape(widened, value.shape)
+
     def _scan(self, loop: Value, *args: str) -> str:
         """Write a loop. Return a name which, with the index of a result after it, is that result's."""
         graph, name = loop.attrs["body"], self.new_name()
@@ -200,7 +212,9 @@ class _Writer:
                 return self.node("Range", self.constant(0), self._scalar(value.size), self.constant(1))
             case "measure":
                 return self.node("Range", self.constant(0), *args, self.constant(1))
-            case "cast":
+            case "widen" if len(args) > 1:
+                return self._widen(value, *args)
+            case "cast" | "widen":
                 return self.node("Cast", *args, to=_TYPES[value.dtype])
             case "reshape":
                 return self._reshape(args[0], value.shape)

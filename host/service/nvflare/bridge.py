@@ -4,7 +4,7 @@ import asyncio
 import random
 import re
 
-from device_runtime import tensors
+from device_runtime import narrow, tensors
 from device_runtime.bundle.manifest import Manifest
 from device_runtime.errors import EdgeError
 from device_runtime.protocol.messages import Cause, Enrolment, Report, Task, pack_upload
@@ -123,8 +123,7 @@ class Bridge:
             return self._encoded[1]
 
     def _encode(self, weights: CheckedFile, task: Task) -> bytes:
-        whole = self._frozen | tensors.decode(weights.read_bytes())
-        state_dict = {name: whole[spec.name] for spec in self._manifest.weights for name in (spec.name, *spec.aliases)}
+        state_dict = narrow.state_dict(self._manifest.weights, self._frozen | tensors.decode(weights.read_bytes()))
         return messages.encode_weights(state_dict, {"model_version": _model_version(task), "lr": task.lr})
 
 
