@@ -58,13 +58,14 @@ def loop(
         if not varying.isdisjoint(node.args):
             varying.add(node)
             inside[node] = node.with_args(tuple(map(within, node.args)))
-    ends = tuple(map(within, ends))
-    body = Graph(tuple(inputs), ends).deduplicate()
+    ends = Graph((), tuple(map(within, ends))).deduplicate().outputs
+    stacked = [*dict.fromkeys(ends[len(state) :])]  # What a step gives twice is stacked once.
+    body = Graph(tuple(inputs), (*ends[: len(state)], *stacked))
     attrs = {"body": body, "state": len(state), "sequences": len(sequences), "reverse": reverse}
     whole = Value("loop", tuple(given), (), "bool", attrs)
-    shapes = [*shapes[: len(state)], *((sequences[0].shape[0], *each.shape) for each in outputs)]
-    results = [Value("result", (whole,), shapes[index], end.dtype, {"index": index}) for index, end in enumerate(ends)]
-    return results[: len(state)], results[len(state) :]
+    shapes = [*shapes[: len(state)], *((sequences[0].shape[0], *each.shape) for each in stacked)]
+    results = [Value("result", (whole,), shapes[at], end.dtype, {"index": at}) for at, end in enumerate(body.outputs)]
+    return results[: len(state)], [results[len(state) + stacked.index(end)] for end in ends[len(state) :]]
 
 
 def with_bodies(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
@@ -84,3 +85,20 @@ def with_bodies(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
         return replace(node, args=args, attrs=node.attrs | {"body": change(body)})
 
     return graph.map(visit)
+
+
+def with_matrices_turned(graph: Graph) -> Graph:
+    """Give each loop the transpose of every matrix from outside that its body multiplies by, on the right."""
+
+    def turn(node: Value) -> Value:
+        body = node.attrs["body"]
+        factors = {each.args[1] for each in body.nodes() if each.op == "matmul" and each.rank == 2}
+        turned = {
+            each: replace(each, shape=each.shape[::-1]) for each in parts_of(node, body.inputs).outside if each in factors
+        }
+        outputs = body.substitute({old: value.transpose(new) for old, new in turned.items()}).outputs
+        args = (value.transpose(arg) if own in turned else arg for arg, own in zip(node.args, body.inputs, strict=True))
+        inputs = tuple(turned.get(each, each) for each in body.inputs)
+        return replace(node, args=tuple(args), attrs=node.attrs | {"body": Graph(inputs, outputs)})
+
+    return graph.map(lambda node, args: turn(node.with_args(args)) if node.op == "loop" else node.with_args(args))

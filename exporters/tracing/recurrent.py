@@ -6,7 +6,7 @@ holds `[time, batch, ...]` as its `data`, and the mask `[time, batch]` as its `b
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from exporters.errors import Unsupported
+from exporters.ir.loops import Step
 from exporters.torch_internals import pack_padded_kernel, pad_packed_kernel
+from exporters.tracing.cells import CELLS, Cell, Tensors
 from exporters.tracing.lengths import is_symbolic
 from exporters.tracing.recorder import Recorder
 from exporters.tracing.stand_ins import layers_running, replacing
@@ -29,9 +30,6 @@ _KERNELS: dict[str, Any] = {
     "RNN_TANH": torch.rnn_tanh,
     "RNN_RELU": torch.rnn_relu,
 }
-
-State = Sequence[Tensor]
-"""A layer's hidden state, and for an LSTM its cell state too."""
 
 
 def recurrent_stand_ins(
@@ -74,11 +72,10 @@ def _unpack(x: Tensor, mask: Tensor, batch_first: bool, fill: float, length: int
 def _forward(recorder: Recorder | None, layer: Any, input: Any, hx: Any = None) -> Any:
     if not isinstance(input, PackedSequence):
         return type(layer).forward(layer, input, hx)
-    if layer.proj_size:
-        raise Unsupported("it has a packed sequence and proj_size", "run the padded batch, or project afterwards")
     x, weights, is_lstm = input.data, layer.all_weights, layer.mode == "LSTM"
     if hx is None:
-        starts = [x.new_zeros(len(weights), x.shape[1], layer.hidden_size)] * (1 + is_lstm)
+        widths = [layer.proj_size or layer.hidden_size, layer.hidden_size][: 1 + is_lstm]
+        starts = [x.new_zeros(len(weights), x.shape[1], width) for width in widths]
     else:
         hx = layer.permute_hidden(hx, input.sorted_indices)
         starts = list(hx) if is_lstm else [hx]
@@ -90,10 +87,10 @@ def _forward(recorder: Recorder | None, layer: Any, input: Any, hx: Any = None) 
 def _padded_kernel(recorder: Recorder | None, mode: str, *args: Any) -> Any:
     """Stand in for the function that a layer calls on a padded batch."""
     x, hx, flat, has_biases, layers, dropout, training, bidirectional, batch_first = args
-    each = 2 + 2 * has_biases if isinstance(has_biases, bool) else 0
-    is_plain = each and len(flat) == each * layers * (1 + bidirectional)  # It is neither packed nor projected.
-    if not (is_plain and recorder and _is_long(x.shape[batch_first])):
+    is_padded = isinstance(has_biases, bool)  # A packed batch brings one more argument before this one.
+    if not (is_padded and recorder and _is_long(x.shape[batch_first])):
         return _KERNELS[mode](*args)
+    each = len(flat) // (layers * (1 + bidirectional))
     stack = _Stack(mode, [flat[at : at + each] for at in range(0, len(flat), each)], bidirectional, dropout * training)
     x, *ends = stack.run(recorder, x.transpose(0, int(batch_first)), hx if mode == "LSTM" else [hx])
     return x.transpose(0, int(batch_first)), *ends
@@ -111,100 +108,137 @@ class _Stack(NamedTuple):
     bidirectional: bool
     dropout: float
 
-    def run(self, recorder: Recorder | None, x: Tensor, starts: State, mask: Tensor | None = None) -> list[Tensor]:
+    def run(self, recorder: Recorder | None, x: Tensor, starts: Tensors, mask: Tensor | None = None) -> list[Tensor]:
         """Return the outputs for `x`, which is `[time, batch, feature]`, and then the last states."""
-        sides, ends, is_real = 1 + self.bidirectional, [], None if mask is None else mask.unsqueeze(2).to(x.dtype)
+        sides, ends, masks = 1 + self.bidirectional, [], [] if mask is None else [mask.unsqueeze(2).to(x.dtype)]
         for first in range(0, len(self.weights), sides):
             x, outputs = F.dropout(x, self.dropout, first > 0), []
             for index in range(first, first + sides):
-                of_input, of_state, *biases = self.weights[index]
-                cell = _Cell(self.mode, reverse=index > first, is_real=is_real)
-                args = F.linear(x, of_input, *biases[:1]), of_state, biases[1] if biases else None
-                run = partial(_Loop.apply, recorder, cell) if recorder and _is_long(x.shape[0]) else cell.unrolled
-                output, *end = run(*args, *(start[index] for start in starts))
+                layer = _Layer(CELLS[self.mode], reverse=index > first, masks=masks)
+                run = partial(_Loop.apply, recorder, layer) if recorder and _is_long(x.shape[0]) else layer.unrolled
+                output, *end = run(x, *_Weights.of(self.weights[index]), *(start[index] for start in starts))
                 outputs.append(output)
                 ends.append(end)
             x = torch.cat(outputs, 2)
         return [x, *map(torch.stack, zip(*ends, strict=True))]
 
 
-class _Cell(NamedTuple):
-    """One direction of one layer. Where `is_real` is 0, past a row's own length, the row keeps its state."""
+class _Weights(NamedTuple):
+    """The parameters of one direction of one layer, or their gradients. Any of the last three may be None."""
 
-    mode: str
+    input: Tensor
+    state: Tensor
+    input_bias: Any
+    state_bias: Any
+    projection: Any
+
+    @classmethod
+    def of(cls, given: Tensors) -> "_Weights":
+        """Name the tensors that PyTorch lists, which are only those that the layer has."""
+        input_bias, state_bias = given[2:4] if len(given) > 3 else (None, None)
+        return cls(given[0], given[1], input_bias, state_bias, given[-1] if len(given) % 2 else None)
+
+    def by_gate(self, cell: Cell) -> tuple[list[Any], list[Any]]:
+        """Return each gate's matrix and bias for the input, and for the state. Two biases become one where they can."""
+        for_input, for_state = (list[Tensor | None]([None] * cell.gates) for _ in range(2))
+        if self.input_bias is not None:
+            first, second = (bias.chunk(cell.gates) for bias in (self.input_bias, self.state_bias))
+            for_input = [*(self.input_bias + self.state_bias).chunk(cell.gates)[: cell.added], *first[cell.added :]]
+            for_state[cell.added :] = second[cell.added :]
+        return (
+            [*zip(self.input.chunk(cell.gates), for_input, strict=True)],
+            [*zip(self.state.chunk(cell.gates), for_state, strict=True)],
+        )
+
+
+def _parted(arguments: Sequence[Any]) -> tuple[Tensor, _Weights, Tensors]:
+    """Part a layer's input, weights and first state, which autograd needs as one flat list."""
+    x, *rest = arguments
+    return x, _Weights(*rest[: len(_Weights._fields)]), rest[len(_Weights._fields) :]
+
+
+class _Layer(NamedTuple):
+    """One direction of one layer. Where its mask is 0, if it has one, a row is past its length and keeps its state."""
+
+    cell: Cell
     reverse: bool
-    is_real: Tensor | None
+    masks: Tensors
 
-    @property
-    def masks(self) -> list[Tensor]:
-        return [] if self.is_real is None else [self.is_real]
+    def prepare(self, x: Tensor, weights: _Weights) -> tuple[Step[Tensor], Tensors]:
+        """Return the step, and the sequences that it runs along: the input's share of each gate, and any mask.
 
-    def gates(self, from_input: Tensor, from_state: Tensor) -> list[Tensor]:
-        """Return what the gates read. Only a GRU needs the two shares apart."""
-        return [from_input, from_state] if self.mode == "GRU" else [from_input + from_state]
+        A step gives its output, the hidden state before it and before any projection, and what the cell keeps.
+        """
+        (for_input, for_state), gates = weights.by_gate(self.cell), self.cell.gates
 
-    def next_state(self, gates: Sequence[Tensor], state: State, masks: Sequence[Tensor]) -> State:
-        if self.mode == "LSTM":
-            admit, keep, candidate, show = gates[0].chunk(4, 1)
-            memory = keep.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
-            new = [show.sigmoid() * memory.tanh(), memory]
-        elif self.mode == "GRU":
-            (reset, keep, candidate), (own_reset, own_keep, own) = (each.chunk(3, 1) for each in gates)
-            candidate = (candidate + (reset + own_reset).sigmoid() * own).tanh()
-            new = [candidate + (keep + own_keep).sigmoid() * (state[0] - candidate)]
-        else:
-            new = [gates[0].tanh() if self.mode == "RNN_TANH" else gates[0].relu()]
-        for is_real in masks:
-            new = [torch.where(is_real > 0, after, before) for after, before in zip(new, state, strict=True)]
-        return new
+        def step(state: Tensors, slices: Tensors) -> tuple[Tensors, Tensors]:
+            new, kept = self.cell.step(slices[:gates], [F.linear(state[0], *each) for each in for_state], state)
+            wide = new[0]
+            if weights.projection is not None:
+                new = [F.linear(wide, weights.projection), *new[1:]]
+            for is_real in slices[gates:]:
+                new = [torch.where(is_real > 0, after, before) for after, before in zip(new, state, strict=True)]
+            return new, [new[0], state[0], wide, *kept]
 
-    def unrolled(self, inputs: Tensor, weight: Tensor, bias: Tensor | None, *start: Tensor) -> tuple[Tensor, ...]:
-        """Return the outputs and the last state, given the input's share of the gates at every step."""
-        order, outputs, state = -1 if self.reverse else 1, [], list(start)
-        for given, *masks in list(zip(*(each.unbind() for each in (inputs, *self.masks)), strict=True))[::order]:
-            state = [*self.next_state(self.gates(given, F.linear(state[0], weight, bias)), state, masks)]
+        x = x.contiguous()  # Only then does PyTorch add a bias within the product.
+        return step, [*(F.linear(x, *each) for each in for_input), *self.masks]
+
+    def unrolled(self, *arguments: Any) -> tuple[Tensor, ...]:
+        """Return the outputs and the last state."""
+        (x, weights, state), order, outputs = _parted(arguments), -1 if self.reverse else 1, []
+        step, sequences = self.prepare(x, weights)
+        for slices in list(zip(*(each.unbind() for each in sequences), strict=True))[::order]:
+            state, _ = step(state, slices)
             outputs.append(state[0])
         return torch.stack(outputs[::order]), *state
 
+    def step_back(self, weights: _Weights, of_new: Tensors, slices: Tensors) -> tuple[Tensors, Tensors]:
+        """Return the gradient of the state before a step, and those of the state's shares and the new hidden state."""
+        of_output, *slopes = slices
+        of_new, passed = [of_new[0] + of_output, *of_new[1:]], [list[Tensor]() for _ in of_new]
+        if self.masks:
+            is_real = slopes.pop()
+            whole, of_new = of_new, [each * is_real for each in of_new]
+            passed = [[each - taken] for each, taken in zip(whole, of_new, strict=True)]
+        of_wide = of_new[0] if weights.projection is None else of_new[0] @ weights.projection
+        of_shares, direct = self.cell.back([of_wide, *of_new[1:]], slopes)
+        passed[0].append(of_shares @ weights.state)
+        ways = ([*terms, *([] if more is None else [more])] for terms, more in zip(passed, direct, strict=True))
+        return [reduce(torch.add, terms) for terms in ways], [of_shares, of_new[0]]
+
 
 class _Loop(torch.autograd.Function):
-    """`_Cell.unrolled` as a loop, and its gradient as a loop the other way (backpropagation through time)."""
+    """`_Layer.unrolled` as a loop, and its gradient as a loop the other way (backpropagation through time)."""
 
     @staticmethod
-    def forward(
-        ctx: Any, recorder: Recorder, cell: _Cell, inputs: Tensor, weight: Tensor, bias: Tensor | None, *start: Tensor
-    ) -> tuple[Tensor, ...]:
-        def step(state: State, slices: Sequence[Tensor]) -> tuple[State, list[Tensor]]:
-            gates = cell.gates(slices[0], F.linear(state[0], weight, bias))
-            new = cell.next_state(gates, state, slices[1:])
-            return new, [new[0], gates[-1], *state]
-
-        end, (outputs, gates, *states) = recorder.loop(step, start, [inputs, *cell.masks], reverse=cell.reverse)
-        ctx.recorder, ctx.cell, ctx.states = recorder, cell, states
-        ctx.gates = [inputs, gates] if cell.mode == "GRU" else [gates]
-        ctx.save_for_backward(inputs, weight, bias, *start)
+    def forward(ctx: Any, recorder: Recorder, layer: _Layer, *arguments: Any) -> tuple[Tensor, ...]:
+        x, weights, start = _parted(arguments)
+        step, sequences = layer.prepare(x, weights)
+        end, (outputs, *ctx.stacks) = recorder.loop(step, start, sequences, reverse=layer.reverse)
+        ctx.recorder, ctx.layer = recorder, layer
+        ctx.save_for_backward(*arguments)
         return outputs, *end
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        cell, saved = ctx.cell, ctx.saved_tensors
-        _, weight, bias, *_ = saved
+        layer, saved = ctx.layer, ctx.saved_tensors
         if torch.is_grad_enabled():  # A gradient that is itself differentiated needs each step on autograd's tape.
             wanted = [each for each in saved if each is not None and each.requires_grad]
-            found = iter(torch.autograd.grad(cell.unrolled(*saved), wanted, grads, create_graph=True))
+            found = iter(torch.autograd.grad(layer.unrolled(*saved), wanted, grads, create_graph=True))
             return None, None, *(next(found) if each is not None and each.requires_grad else None for each in saved)
-        count, read = len(ctx.gates), [*ctx.gates, *ctx.states]
+        (x, weights, _), (before, wide, *kept) = _parted(saved), ctx.stacks
+        step, sequences = partial(layer.step_back, weights), [grads[0], *layer.cell.slopes(kept), *layer.masks]
+        of_start, (of_state, of_hidden) = ctx.recorder.loop(step, grads[1:], sequences, reverse=not layer.reverse)
+        of_input = layer.cell.of_input_shares(of_state, of_hidden, kept)
+        of_weights = _Weights(
+            _of_matrix(of_input, x),
+            _of_matrix(of_state, before),
+            *(None if weights.input_bias is None else each.flatten(0, 1).sum(0) for each in (of_input, of_state)),
+            None if weights.projection is None else _of_matrix(of_hidden, wide),
+        )
+        return None, None, of_input @ weights.input, *of_weights, *of_start
 
-        def step(of_new: State, slices: Sequence[Tensor]) -> tuple[State, Sequence[Tensor]]:
-            of_output, leaves = slices[0], [each.requires_grad_() for each in slices[1 : 1 + len(read)]]
-            with torch.enable_grad():
-                new = cell.next_state(leaves[:count], leaves[count:], slices[1 + len(read) :])
-            found = torch.autograd.grad(new, leaves, [of_new[0] + of_output, *of_new[1:]], allow_unused=True)
-            direct, of_hidden = found[count], found[count - 1] @ weight
-            return [of_hidden if direct is None else of_hidden + direct, *found[count + 1 :]], found[:count]
 
-        sequences = [grads[0], *read, *cell.masks]
-        of_start, of_gates = ctx.recorder.loop(step, grads[1:], sequences, reverse=not cell.reverse)
-        rows = of_gates[-1].flatten(0, 1)
-        of_bias = None if bias is None else rows.sum(0)
-        return None, None, of_gates[0], rows.t() @ ctx.states[0].flatten(0, 1), of_bias, *of_start
+def _of_matrix(of_outputs: Tensor, inputs: Tensor) -> Tensor:
+    """Return a matrix's gradient over every step and row, as one product."""
+    return of_outputs.flatten(0, 1).t() @ inputs.flatten(0, 1)

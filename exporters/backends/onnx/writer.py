@@ -172,7 +172,11 @@ class _Writer:
         own = [self.new_name() for _ in (*state, *slices)]
         writer._names |= zip(graph.inputs, (*own, *args[len(own) :]), strict=True)
         writer.write_all()
-        outputs = [_signature(writer.node("Identity", writer.name(value)), value) for value in graph.outputs]
+        unclaimed, outputs = {node.output[0] for node in writer.nodes}, []
+        for value in graph.outputs:  # A node writes straight into a stack, but can fill only one.
+            end = writer.name(value)
+            outputs.append(_signature(end if end in unclaimed else writer.node("Identity", end), value))
+            unclaimed.discard(end)
         body = helper.make_graph(writer.nodes, name, [*map(_signature, own, graph.inputs)], outputs)
         direction, stacks = [int(loop.attrs["reverse"])], len(outputs) - len(state)
         settings: dict[str, Any] = {"num_scan_inputs": len(slices), "scan_input_directions": direction * len(slices)}
