@@ -85,20 +85,3 @@ def with_bodies(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
         return replace(node, args=args, attrs=node.attrs | {"body": change(body)})
 
     return graph.map(visit)
-
-
-def with_matrices_turned(graph: Graph) -> Graph:
-    """Give each loop the transpose of every matrix from outside that its body multiplies by, on the right."""
-
-    def turn(node: Value) -> Value:
-        body = node.attrs["body"]
-        factors = {each.args[1] for each in body.nodes() if each.op == "matmul" and each.rank == 2}
-        turned = {
-            each: replace(each, shape=each.shape[::-1]) for each in parts_of(node, body.inputs).outside if each in factors
-        }
-        outputs = body.substitute({old: value.transpose(new) for old, new in turned.items()}).outputs
-        args = (value.transpose(arg) if own in turned else arg for arg, own in zip(node.args, body.inputs, strict=True))
-        inputs = tuple(turned.get(each, each) for each in body.inputs)
-        return replace(node, args=tuple(args), attrs=node.attrs | {"body": Graph(inputs, outputs)})
-
-    return graph.map(lambda node, args: turn(node.with_args(args)) if node.op == "loop" else node.with_args(args))

@@ -171,7 +171,7 @@ def _line_that_draws(run: Callable[[], None], locator: Locator) -> Site:
 def settle_packing(step: TrainStep) -> tuple[TrainStep, Obstacle | None]:
     """Return the step with a stand-in for packed sequences that gives PyTorch's results, or say that none does."""
     recurrent = [layer for layer in step.network.module.modules() if isinstance(layer, nn.RNNBase)]
-    if not recurrent or any(layer.proj_size for layer in recurrent):  # The tracer refuses to pack with `proj_size`.
+    if not recurrent:
         return step, None
     # A model that fails on one cut needs a batch's whole length. It may pass a shorter cut, but only by broadcasting.
     real = []

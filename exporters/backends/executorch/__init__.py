@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from exporters.backends.executorch import convolution, products, program, substitutes
 from exporters.backends.executorch.container import read_operators
 from exporters.ir import Graph, loops
-from exporters.lowering import rewrites, widening
+from exporters.lowering import cross_entropy, repeated, rewrites, widening
 
 __all__ = ["SUFFIX", "emit", "read_operators"]
 
@@ -28,8 +28,9 @@ def emit(graph: Graph, max_batch: int, metadata: Mapping[str, str] = {}) -> byte
 
 def _lower(graph: Graph, max_batch: int, *, is_body: bool = False) -> Graph:
     graph = widening.spell_out(graph)
+    graph = repeated.arrange(graph, max_batch, turn_from=products.OUT_OF_CACHE)
     graph = rewrites.simplify(loops.with_bodies(graph, lambda body: _lower(body, max_batch, is_body=True)))
-    graph = products.pack_filters(graph).rewrite(convolution.RULES)
+    graph = products.pack_filters(cross_entropy.without_log_softmax(graph)).rewrite(convolution.RULES)
     graph = products.arrange(rewrites.scale_before_product(graph, max_batch), max_batch, is_repeated=is_body)
     graph = products.fuse(rewrites.settle_transposes(products.pack_matrices(graph), max_batch))
     return substitutes.apply(graph)

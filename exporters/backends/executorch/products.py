@@ -21,6 +21,9 @@ from exporters.ir.batch import size_at
 from exporters.ir.spatial import Window
 from exporters.lowering.rewrites import under_reshape
 
+OUT_OF_CACHE = 1 << 20
+"""A right side of this many elements is copied sooner if it is given transposed, and a smaller one if it is not."""
+
 _PANEL = 8  # Columns that a phone's kernel computes at once, wanted or not.
 _PRODUCTS_PER_COPY = 24  # Multiplications in the time that it takes to move one element.
 _MANY_USES = 4
@@ -34,7 +37,9 @@ def arrange(graph: Graph, max_batch: int, *, is_repeated: bool = False) -> Graph
     def mark(node: Value, args: tuple[Value, ...]) -> Value:
         if node.op != "matmul":
             return node.with_args(args)
-        is_reused = is_repeated or len(users[node.args[1]]) >= _MANY_USES
+        if is_repeated:  # The loop has chosen the form.
+            return _product(*args, transposed=_is_transpose(args[1]))
+        is_reused = len(users[node.args[1]]) >= _MANY_USES
         return replace(node, args=args, attrs={"turned": all(map(_is_transpose, users[node])), "reused": is_reused})
 
     return graph.map(mark).rewrite({"matmul": lambda node: _cheaper(node, max_batch)})

@@ -7,7 +7,7 @@ import onnx
 from exporters.backends.onnx.kernels import choose_kernels
 from exporters.backends.onnx.writer import write_model
 from exporters.ir import Graph, loops
-from exporters.lowering import im2col, rewrites
+from exporters.lowering import im2col, repeated, rewrites
 
 SUFFIX = ".onnx"
 
@@ -17,7 +17,7 @@ def emit(graph: Graph, max_batch: int) -> bytes:
 
 
 def _lower(graph: Graph, max_batch: int) -> Graph:
-    graph = loops.with_matrices_turned(graph)  # `Gemm` packs its right side at each step, and a transposed one sooner.
+    graph = repeated.arrange(graph, max_batch, turn_from=0)  # `Gemm` packs a transposed matrix sooner, at any size.
     graph = rewrites.simplify(loops.with_bodies(graph, lambda body: _lower(body, max_batch)))
     graph = graph.rewrite(im2col.RULES | choose_kernels(graph, max_batch))
     return rewrites.settle_transposes(rewrites.scale_before_product(graph, max_batch), max_batch)

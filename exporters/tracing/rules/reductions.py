@@ -67,9 +67,22 @@ def _add_products(bias: Value, a: Value, b: Value, beta: float = 1, alpha: float
 
 @rule("_safe_softmax")
 def _softmax_of_masked(x: Value, dim: int, dtype: Any = None) -> Value:
-    """Give zeros, not NaN, for an attention query whose keys are all masked."""
-    has_key = ir.reduce("max", x, [dim]) > -math.inf
-    return ir.scan("softmax", op("maximum", x, ir.where(has_key, -math.inf, 0)), dim) * has_key
+    """Give zeros, not NaN, for an attention query whose keys are all masked.
+
+    Where the scores are a product plus a mask, the mask alone tells which queries those are, and it is far smaller.
+    """
+    scores, mask = x.args if x.op == "add" else (x, ir.constant(0.0))
+    if not _is_product(scores):
+        scores, mask = ir.constant(0.0), x
+    mask = ir.with_rank(mask, x.rank)
+    if (known := ir.constant_array(mask)) is not None and (known > -math.inf).any(dim).all():
+        return ir.scan("softmax", x, dim)
+    has_key = ir.reduce("max", mask, [dim]) > -math.inf
+    return ir.scan("softmax", scores + op("maximum", mask, ir.where(has_key, -math.inf, 0)), dim) * has_key
+
+
+def _is_product(x: Value) -> bool:
+    return _is_product(x.args[0]) if x.op == "reshape" else x.op == "matmul"
 
 
 @rule("var_mean")
