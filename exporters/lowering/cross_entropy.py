@@ -87,7 +87,10 @@ def _as_one_hot(x: Value) -> _OneHot | None:
     axis = test.args[0].shape.index(classes)
     if index.shape[axis] != 1 or weight.shape[axis] != 1:
         return None
-    safe, shape = ir.elementwise("minimum", ir.elementwise("maximum", index, 0), classes - 1), ir.resized(x.shape, axis, 1)
+    safe, shape = (
+        ir.elementwise("minimum", ir.elementwise("maximum", index, 0), classes - 1),
+        ir.resized(x.shape, axis, 1),
+    )
     return _OneHot(ir.expand(safe, shape), ir.expand(weight * ir.elementwise("equal", safe, index), shape), axis)
 
 

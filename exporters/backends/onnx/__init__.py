@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import onnx
 
+from exporters.backends.onnx import products
 from exporters.backends.onnx.kernels import choose_kernels
 from exporters.backends.onnx.writer import write_model
 from exporters.ir import Graph, loops
@@ -16,11 +17,12 @@ def emit(graph: Graph, max_batch: int) -> bytes:
     return write_model(_lower(graph, max_batch))
 
 
-def _lower(graph: Graph, max_batch: int) -> Graph:
+def _lower(graph: Graph, max_batch: int, *, is_body: bool = False) -> Graph:
     graph = repeated.arrange(graph, max_batch, turn_from=0)  # `Gemm` packs a transposed matrix sooner, at any size.
-    graph = rewrites.simplify(loops.with_bodies(graph, lambda body: _lower(body, max_batch)))
+    graph = rewrites.simplify(loops.with_bodies(graph, lambda body: _lower(body, max_batch, is_body=True)))
     graph = graph.rewrite(im2col.RULES | choose_kernels(graph, max_batch))
-    return rewrites.settle_transposes(rewrites.scale_before_product(graph, max_batch), max_batch)
+    graph = rewrites.settle_transposes(rewrites.scale_before_product(graph, max_batch), max_batch)
+    return products.arrange(graph, max_batch, is_repeated=is_body)
 
 
 def read_operators(program: bytes) -> Iterator[tuple[str, str]]:

@@ -241,3 +241,10 @@ def test_a_run_folder_may_be_called_executorch(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     x, given = batch("x", 3), normal(2, 3)
     np.testing.assert_array_equal(run_graph(ir.Graph((x,), (-x,)), "executorch", given)[0], -given)
+
+
+def test_the_error_function_is_right_for_small_and_large_numbers():
+    sizes = np.concatenate([np.linspace(0, 6, 2000), np.logspace(-30, 38, 200), [np.inf]]).astype(np.float32)
+    numbers, x = np.stack([sizes, -sizes]), batch("x", len(sizes))
+    (given,) = run_graph(ir.Graph((x,), (ir.elementwise("erf", x),)), "executorch", numbers)
+    np.testing.assert_allclose(given, torch.from_numpy(numbers).double().erf(), rtol=1e-6)

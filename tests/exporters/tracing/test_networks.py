@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+from exporters.tracing import recurrent
 from tests.support.compiling import Lambda, assert_trains_as_pytorch, below, normal
 
 pytestmark = pytest.mark.slow
@@ -92,8 +93,13 @@ def test_an_lstm_with_dropout_under_adam():
     assert_trains_as_pytorch(model, below(20, 4), optimizer=("Adam", {"eps": 1e-6}), lr=0.01, **CLASSES)
 
 
-@pytest.mark.parametrize(("kind", "settings"), [(nn.LSTM, {"bidirectional": True}), (nn.GRU, {"num_layers": 2})])
-def test_packed_sequences(kind, settings):
+@pytest.mark.parametrize(
+    ("kind", "settings", "max_unrolled"),
+    [(nn.LSTM, {"bidirectional": True, "proj_size": 2}, 0), (nn.GRU, {"num_layers": 2}, 3)],
+)
+def test_packed_sequences(kind, settings, max_unrolled, monkeypatch):
+    monkeypatch.setattr(recurrent, "MAX_UNROLLED", max_unrolled)
+
     def forward(m, x, lengths):
         steps, last = m.rnn(pack_padded_sequence(x, lengths.cpu(), batch_first=True, enforce_sorted=False))
         steps, counts = pad_packed_sequence(steps, batch_first=True, padding_value=0.5, total_length=3)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from exporters.tracing import recurrent
 from tests.support.compiling import Lambda, assert_trains_as_pytorch, below, normal
 
 pytestmark = pytest.mark.slow
@@ -36,7 +37,9 @@ def test_embeddings(settings):
         (nn.RNN, {"nonlinearity": "relu"}),
     ],
 )
-def test_recurrent_layers(kind, settings):
+def test_recurrent_layers(kind, settings, monkeypatch):
+    monkeypatch.setattr(recurrent, "MAX_UNROLLED", 0)  # The tests of whole networks have unrolled layers.
+
     def forward(m, x):
         steps, last = m.rnn(x)
         return torch.cat([steps.flatten(1), last[0].transpose(0, 1).flatten(1) if kind is nn.LSTM else last[-1]], 1)
