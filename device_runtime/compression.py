@@ -204,7 +204,7 @@ class Codec:
 
     @classmethod
     def of_uploads(cls, manifest: "Manifest") -> Self:
-        weights, asked = (spec for spec in manifest.weights if spec.is_uploaded), manifest.compression
+        weights, asked = manifest.uploads, manifest.compression
         return cls(weights, asked.upload, asked.fraction) if asked else cls(weights, None)
 
     @classmethod

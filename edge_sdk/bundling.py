@@ -10,6 +10,7 @@ import logging
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,18 +23,23 @@ from device_runtime.components.stats import gathers_stats, private_loss
 from device_runtime.config import TrainConfig, process_train_config
 from device_runtime.engines import import_engine
 from device_runtime.errors import ConfigError, ConfigErrorAt
+from device_runtime.metrics.scorecard import Scorecard
 from device_runtime.pipeline.private_release import check_config, require_noise_in_use
 from device_runtime.privacy.local import filter_guarantee
+from device_runtime.privacy.scores import PrivateScores
 from device_runtime.specs import Feature
 from edge_sdk.job import Job, JobError, load_plugins
+from edge_sdk.job.conflicts import has_private_scores
 from edge_sdk.job.data import JobData
 from edge_sdk.job.inference import declared_feature, declared_label
 from edge_sdk.job.sequences import settle_sequences
+from edge_sdk.job.settings import naming
 from edge_sdk.job.user_code import build_with_objective, components_for
 from exporters.errors import WITHOUT_COMPILING, CompileError
 from exporters.models.observed import ObservedLabel
 from host.home import cache_folder, signing_key
 from host.reporting.pipeline import without_plugins
+from host.rounds.private_scores import terms_for
 from host.store.names import RunFolderError
 from host.store.recovery import intact_bundle
 
@@ -119,10 +125,16 @@ def _prepare(
             holdout=job.evaluation.held_back,
             asks_devices=bool(job.evaluation.devices),
             metrics=job.evaluation.devices_metrics,
+            private_scores=partial(_private_scores, job) if has_private_scores(job) else None,
             examples=data.sample if data else None,
             seed=job.seed,
         )
     return spec, signer
+
+
+def _private_scores(job: Job, manifest: Manifest) -> PrivateScores:
+    with naming(job.origin):
+        return terms_for(Scorecard.of(manifest, manifest.metrics, load_plugins(job.plugins)), job.evaluation)
 
 
 def _declared(job: Job) -> tuple[dict[str, Feature], dict[str, ObservedLabel | None]]:

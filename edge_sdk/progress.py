@@ -54,7 +54,9 @@ class _Display(Observer):
         if record.metrics is not None:
             self._scores = figures.scores(record.metrics)
         elif record.device_metrics and record.device_metrics.pooled:
-            self._scores = f"{figures.scores(record.device_metrics.pooled)} on devices"
+            metrics = record.device_metrics.model_dump()
+            scores = ", ".join(f"{name} {figures.uncertain(name, metrics)}" for name in sorted(metrics["pooled"]))
+            self._scores = f"{scores} on devices"
 
     def _position(self, version: int) -> str:
         return f"Round {version:,}/{self._rounds:,}"

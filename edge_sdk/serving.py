@@ -27,6 +27,7 @@ from edge_sdk.privacy.packaged import check_uploads, with_noise_of, with_noise_o
 from edge_sdk.scoring import check_metrics, digest_of, scorecard_of, warn_of_local_tensors
 from edge_sdk.tracking import Tracker
 from host.records import RunSummary
+from host.rounds.private_scores import DEFAULT_SHARE
 from host.service.logs import log, logging_to
 from host.service.network import Network
 from host.service.offer import HOST_ENGINE, Offer, host_model, settings_for
@@ -141,6 +142,8 @@ def _open_bundle(job: Job, path: Path) -> Bundle:
     was, now = was | device_of(bundle.manifest.device), now | device_of(job.device)
     was["evaluation"] = _asked_of_devices(bundle.manifest.holdout, bundle.manifest.metrics)
     now["evaluation"] = _asked_of_devices(job.evaluation.held_back, job.evaluation.devices_metrics)
+    if terms := bundle.manifest.private_scores:
+        was["evaluation"]["share"], now["evaluation"]["share"] = terms.share, job.evaluation.share or DEFAULT_SHARE
     if isinstance(job.classes, dict):
         was["classes"] = {name: each.classes for name, each in bundle.manifest.labels.items() if name in job.classes}
         now["classes"] = job.classes

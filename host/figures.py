@@ -49,6 +49,11 @@ def scores(metrics: dict[str, float]) -> str:
 
 def of_devices(metrics: Mapping[str, Any]) -> list[str]:
     """Write a DeviceMetrics as a line for the pooled scores and then one for each spread."""
+    if metrics.get("rounds"):
+        heard = f"from {count(metrics['devices'], 'update')} in {count(metrics['rounds'], 'round')}"
+        lines = [f"{name} {uncertain(name, metrics)}" for name in sorted(metrics["pooled"])]
+        told = "with 95% intervals for their noise" if lines else "no score stands out of the noise"
+        return [f"up to round {metrics['version']:,}, {heard}: {told}", *lines]
     reasons = {"outliers": "not believed", "empty": "with no examples", "declined": "declined", "failed": "failed"}
     absent = ", ".join(f"{metrics[key]:,} {reason}" for key, reason in reasons.items() if metrics[key])
     heard = f"on {count(metrics['examples'], 'example')} of {count(metrics['devices'], 'device')}"
@@ -57,6 +62,16 @@ def of_devices(metrics: Mapping[str, Any]) -> list[str]:
         f"round {metrics['version']:,}: {pooled}" + (f"; {absent}" if absent else ""),
         *(f"{name}: {_spread(name, each)}" for name, each in sorted(metrics["spread"].items())),
     ]
+
+
+def uncertain(metric: str, metrics: Mapping[str, Any]) -> str:
+    """Write one pooled score of a DeviceMetrics, as in `84.1% (82.9% to 85.2%)` if it has noise."""
+    value, bounds = score(metric, metrics["pooled"][metric]), metrics.get("intervals", {}).get(metric)
+    return f"{value} ({interval(metric, bounds)})" if bounds else value
+
+
+def interval(metric: str, bounds: Iterable[float]) -> str:
+    return " to ".join(score(metric, bound) for bound in bounds)
 
 
 def _spread(metric: str, across: Mapping[str, float]) -> str:

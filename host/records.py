@@ -237,6 +237,12 @@ class DeviceMetrics(Schema):
     pooled: dict[str, float] = Field(default_factory=dict)
     """The scores of all their held-back examples together. One that is not finite is left out."""
     spread: dict[str, Spread] = Field(default_factory=dict)
+    rounds: PositiveInt | None = Field(None, exclude_if=lambda rounds: rounds is None)
+    """Under privacy: how many rounds, up to this version's, are pooled. Their devices scored the weights that they were
+    given, so the figures are those of the versions before this one. Each device, or under DP-SGD each example, weighs
+    the same, and `examples` and `spread` are withheld."""
+    intervals: dict[str, tuple[float, float]] = Field(default_factory=dict, exclude_if=lambda intervals: not intervals)
+    """Under privacy: the range in which each score would lie without its noise, with 95% confidence."""
     outliers: NonNegativeInt = 0
     """Devices whose numbers were not finite, or were out of all proportion to the others'."""
     empty: NonNegativeInt = 0
@@ -249,6 +255,8 @@ class DeviceMetrics(Schema):
     @property
     def scores(self) -> dict[str, float] | None:
         """The pooled scores, or None if nothing was learnt of the version, not even that they are not finite."""
+        if self.rounds:
+            return self.pooled or None
         return self.pooled if self.devices or self.outliers else None
 
 

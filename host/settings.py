@@ -8,7 +8,16 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue, StrictBool, field_serializer, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    StrictBool,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from device_runtime.errors import EdgeError, suggest
 from device_runtime.schema import Amount, Count, Schema, Switchable, Whole
@@ -343,15 +352,27 @@ DEFAULT_HOLDOUT = 0.2
 ALWAYS_SCORED = ("loss", "accuracy")
 
 
+def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
+    if not -1e12 <= bounds[0] < bounds[1] <= 1e12:
+        raise ValueError("should be a low and a higher number, as in [0, 5], within ±1e12")
+    return bounds
+
+
 class EvaluationSettings(Schema):
     metrics: tuple[MetricSpec, ...] = ()
     """What is scored beside `loss`, `accuracy` and an objective's scalars, such as `[f1, {type: top_k, k: 3}]`."""
     devices: Annotated[Count, Field(le=MAX_DEVICES)] | None = None
-    """How many devices score every `evaluate_every`th version, and the last, on examples that they hold back."""
+    """How many devices score every `evaluate_every`th version, and the last, on examples that they hold back. Under
+    privacy, scores come with updates, and a figure pools the latest rounds until it has so many devices."""
     holdout: Annotated[float, Field(ge=0, le=0.5, strict=True)] | None = None
     """The share of its examples that each device keeps out of training. By default 0.2 with `devices`, else none."""
     timeout: Amount = 60.0
     """Seconds that a served job waits for a version's scores, or `federation.round_timeout` if that is less."""
+    share: Annotated[float, Field(ge=0.001, le=0.9, strict=True)] | None = Field(None, exclude_if=lambda it: not it)
+    """Under privacy: the share of each update's budget that its scores take. By default 0.1."""
+    ranges: dict[str, Annotated[tuple[float, float], AfterValidator(_rising)]] = Field({}, exclude_if=lambda it: not it)
+    """Under privacy: the range to which each device clamps a score, by name. By default `[0, 1]` for a share,
+    `[1, 50000]` for a perplexity, and otherwise `[0, 5]`. The noise grows with the range."""
 
     @property
     def held_back(self) -> float | None:

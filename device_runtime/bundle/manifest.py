@@ -15,6 +15,7 @@ from device_runtime.bundle.resources import DeviceSettings
 from device_runtime.compression import Compression
 from device_runtime.errors import BundleError
 from device_runtime.privacy.modes import AnyGuarantee
+from device_runtime.privacy.scores import SCORES, PrivateScores
 from device_runtime.privacy.secagg.encoding import FixedPoint
 from device_runtime.schema import Schema
 from device_runtime.specs import DType, Feature, Label, MetricSpec, NarrowDType, Weight
@@ -216,6 +217,8 @@ class Manifest(Schema):
     """What decides whether an example is held back. The first release's bundles say nothing, and so go by row."""
     metrics: tuple[MetricSpec, ...] = Field((), exclude_if=lambda metrics: not metrics)
     """What devices score beside `loss`, `accuracy` and the scalars. Absent unless they are asked to evaluate."""
+    private_scores: PrivateScores | None = Field(None, exclude_if=lambda terms: terms is None)
+    """How scores travel in each update, if devices are asked to evaluate under privacy."""
     eligibility: Eligibility | None = Field(None, exclude_if=lambda eligibility: eligibility is None)
     """The job's `eligibility` section, if it has one."""
     device: DeviceSettings = Field(DeviceSettings(), exclude_if=lambda device: device == DeviceSettings())
@@ -272,6 +275,13 @@ class Manifest(Schema):
         return self.train.engines
 
     @property
+    def uploads(self) -> tuple[Weight, ...]:
+        """The tensors of an update: the uploaded weights and, in the manner of a buffer, any private scores."""
+        terms = self.private_scores
+        scores = [Weight(name=SCORES, shape=(terms.size,), dtype="float32", kind="buffer")] if terms else []
+        return (*(spec for spec in self.weights if spec.is_uploaded), *scores)
+
+    @property
     def unclipped(self) -> frozenset[str]:
         """The uploaded tensors that stay out of the clip norm. Under noise there are none, whatever a bundle says."""
         if not (self.exact_buffers and self.privacy and not self.privacy.is_noised):
@@ -282,7 +292,7 @@ class Manifest(Schema):
     def fixed_point(self) -> FixedPoint:
         """The encoding of updates in the job's secure sum."""
         assert self.privacy
-        shapes = {spec.name: tuple(spec.shape) for spec in self.weights if spec.is_uploaded}
+        shapes = {spec.name: tuple(spec.shape) for spec in self.uploads}
         return FixedPoint(shapes, self.privacy.clip_norm, self.unclipped, is_noised=self.privacy.is_noised)
 
     @property

@@ -27,7 +27,7 @@ _MOST_LISTED = 12
 
 class Gate:
     def __init__(self, manifest: Manifest) -> None:
-        self._shapes = {weight.name: weight.shape for weight in manifest.weights if weight.is_uploaded}
+        self._shapes = {weight.name: weight.shape for weight in manifest.uploads}
 
     def tensors(self, output: DXO) -> Tensors:
         """Return exactly the manifest's uploaded tensors, as finite float32."""
@@ -110,6 +110,9 @@ class Disclosure(NamedTuple):
             yield f"with them, these buffers, which the model fills from the examples: {_listed(buffers)}"
         if self.sends_noised_loss:
             yield "the training loss, with noise, within the same budget"
+        if terms := self.manifest.private_scores:
+            scores = _listed([metric.name for metric in terms.metrics])
+            yield f"in each update, and protected as it is, these scores on examples that are held back: {scores}"
         if self.raw_stats:
             yield f"figures about the training, with no noise: {_listed(self.raw_stats)}"
         if self.sends_raw_reports:

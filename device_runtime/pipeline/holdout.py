@@ -36,6 +36,10 @@ def fingerprints(examples: Batch) -> Array:
     return total
 
 
+def held_by_content(examples: Batch, share: float) -> Array:
+    return fingerprints(examples) / 2**32 < share
+
+
 def _spread_copies(hashes: Array) -> Array:
     """Return the hashes, with each copy past the first few moved on by the golden ratio, to spread them evenly."""
     order = np.argsort(hashes, kind="stable")
@@ -61,11 +65,18 @@ class HoldoutSource(DataSource):
         self._source, self._share, self._by_row = source, manifest.holdout or 0.0, manifest.holdout_by == "row"
         self._notes = state.kept_by(_OWNER)
         self._new_notes: Tensors = {}
+        self._is_strict = bool(manifest.privacy and manifest.privacy.noises_steps)
+        """Under DP-SGD no example may move another, so neither copies nor the app's test examples count."""
 
     def get_dataset(self, dataset_type: str, ctx: Context) -> Dataset:
         if dataset_type not in ("train", "test"):
             return self._source.get_dataset(dataset_type, ctx)
         dataset = self._source.get_dataset("train", ctx)
+        if self._is_strict and (examples := _whole(dataset)) is not None:
+            is_held = held_by_content(examples, self._share)
+            return ArrayDataset(take(examples, is_held if dataset_type == "test" else ~is_held))
+        if self._is_strict:
+            return ArrayDataset(None)
         if (test := self._own_test(dataset, ctx)) is not None:
             if _TRAINED_ON_ALL not in self._notes:  # If the test examples are removed, no other is fit to score.
                 self._new_notes[_TRAINED_ON_ALL] = np.ones((), bool)

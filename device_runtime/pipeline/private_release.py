@@ -9,10 +9,12 @@
 """
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from device_runtime.bundle.manifest import Manifest
 from device_runtime.components import DLTrainer
 from device_runtime.components.stats import StatsKeeper, private_loss
 from device_runtime.config import TrainConfig
@@ -24,8 +26,9 @@ from device_runtime.privacy.guarantee import Guarantee
 from device_runtime.privacy.ledger import Ledger
 from device_runtime.privacy.local import DPFilter, LocalDP, filter_guarantee
 from device_runtime.privacy.policy import PrivacyPolicy, admit, admit_above, allows
+from device_runtime.privacy.scores import SCORES, PrivateScores
 from device_runtime.protocol.messages import Report
-from device_runtime.tensors import Tensors
+from device_runtime.tensors import Array, Tensors
 
 _log = logging.getLogger(__name__)
 
@@ -91,10 +94,11 @@ class PrivateRelease:
         job: Guarantee | None,
         config: TrainConfig,
         app_filters: Sequence[Filter],
+        scores: PrivateScores | None = None,
         *,
         is_emulated: bool,
     ) -> None:
-        self._gate, self._app_filters = gate, app_filters
+        self._gate, self._app_filters, self._scores = gate, app_filters, scores
         self._config_filters = [*(config.out_filters or ()), *(job.out_filters() if job else ())]
         self._dp_filters = [each for each in (*self._config_filters, *app_filters) if isinstance(each, DPFilter)]
         self.local = [each.guarantee for each in self._dp_filters]
@@ -107,6 +111,14 @@ class PrivateRelease:
         self._is_emulated = is_emulated
         self._warned: set[str] = set()
 
+    def with_scores(self, output: DXO, vector: Array) -> DXO:
+        """Return an update with the device's scores, which fill their share of the norm unless DP-SGD noised them."""
+        assert self._scores
+        if not self._job.noises_steps:
+            assert self.clip_norm
+            vector = vector * np.float32(self._room(self.clip_norm) * math.sqrt(self._scores.share))
+        return DXO(output.kind, output.data | {SCORES: vector}, output.meta)
+
     def run(self, train: Callable[[], DXO], ctx: Context, signal: Signal) -> tuple[Report, Tensors]:
         """Call `train` and the filters, and return all that may leave."""
         output = self._apply_filters(self._or_zeros(train, {}, ctx), ctx, signal)
@@ -114,11 +126,20 @@ class PrivateRelease:
         if not self._job.device_adds_noise:  # Clipping comes last, so that no filter can lengthen the update again.
             unclipped = ctx[ContextKey.MODEL].manifest.unclipped
             bounded = {name: tensor for name, tensor in tensors.items() if name not in unclipped}
-            tensors = tensors | self._job.clip_update(bounded, self.loss)
+            tensors = tensors | self._clipped(bounded, self._job)
         if self.loss:
             key = ctx[ContextKey.RANDOMNESS].key("noise of the loss")
             stats["loss"] = self.loss.release(loss_in(output.meta), self._job.noise_multiplier, key)
         return Report(ticket=ctx[ContextKey.TASK_ID], outcome="done", stats=stats), tensors
+
+    def _room(self, clip_norm: float) -> float:
+        return self.loss.room_left(clip_norm) if self.loss else clip_norm
+
+    def _clipped(self, update: Tensors, terms: Guarantee) -> Tensors:
+        """Clip an update, and any scores in it, each to its share of the norm."""
+        if self._scores:
+            update = self._scores.clip(update, self._room(terms.clip_norm))
+        return terms.clip_update(update, self.loss)
 
     def _apply_filters(self, output: DXO, ctx: Context, abort_signal: Signal) -> DXO:
         """Apply the config's filters and then the app's. The result's tensors have passed the gate."""
@@ -148,8 +169,8 @@ class PrivateRelease:
             return self._or_zeros(lambda: apply_filter(component, output, ctx, abort_signal), output.meta, ctx)
         # The gate also goes before the noise, since a stray or missing tensor would change the clipping or the reply.
         update = self._or_zeros(lambda: DXO(output.kind, self._gate.tensors(output), output.meta), output.meta, ctx)
-        if self.loss:
-            update.data = component.guarantee.clip_update(update.data, self.loss)
+        if self.loss or self._scores:
+            update.data = self._clipped(update.data, component.guarantee)
         return component.filter(update, ctx, abort_signal)
 
     def _apply_to_copy(self, component: Filter, sealed: DXO, ctx: Context, abort_signal: Signal) -> DXO:
@@ -192,7 +213,7 @@ class PrivateRelease:
             _log.warning("%s", message)
 
 
-def check_config(config: TrainConfig, job: Guarantee | None, holdout: float | None = None) -> None:
+def check_config(config: TrainConfig, job: Guarantee | None) -> None:
     """Raise a ConfigError if a train config cannot keep its own guarantee, or that of the job's `privacy` section.
 
     The packager checks this, and every device checks again, since it does not take the host's word for it.
@@ -210,7 +231,23 @@ def check_config(config: TrainConfig, job: Guarantee | None, holdout: float | No
     if job:
         job.check_ranges()
         if job.noises_steps:
-            _require_plain_trainer(config, holdout)
+            _require_plain_trainer(config)
+
+
+def check_evaluation(config: TrainConfig, manifest: Manifest) -> None:
+    """Raise a ConfigError if a bundle's holdout or its private scores could get around its guarantee."""
+    job = manifest.privacy
+    if manifest.private_scores and not (job or filter_guarantee(config)):
+        raise ConfigError("the bundle asks for private scores, but has no privacy; package it again")
+    if not (job and job.noises_steps):
+        return
+    if manifest.holdout and manifest.holdout_by != "content":
+        raise ConfigError(
+            "evaluation.holdout: under mode dp_sgd, only an example's own content may decide whether it is held back, "
+            "or one could move others in or out of training; remove holdout_by"
+        )
+    if manifest.private_scores and not isinstance(config.executors.get("evaluate"), DLTrainer | None):
+        raise ConfigError("executors: mode dp_sgd cannot vouch for the scores of another executor; remove `evaluate`")
 
 
 def require_noise_in_use(config: TrainConfig) -> None:
@@ -223,12 +260,8 @@ def require_noise_in_use(config: TrainConfig) -> None:
             )
 
 
-def _require_plain_trainer(config: TrainConfig, holdout: float | None) -> None:
+def _require_plain_trainer(config: TrainConfig) -> None:
     """DP-SGD adds its noise inside the trainer, so nothing later could hide what another component had read."""
-    if holdout:
-        raise ConfigError(
-            "evaluation.holdout: under mode dp_sgd, one test example could move others in or out of training; remove it"
-        )
     if type(executor := config.find_executor("train")) is not DLTrainer:
         raise ConfigError(
             f"executors: mode dp_sgd noises the steps of Trainer.DLTrainer, and cannot vouch for those of "

@@ -56,7 +56,8 @@ from device_runtime.interfaces import (
 from device_runtime.metrics.scorecard import Scorecard
 from device_runtime.pipeline.gate import Disclosure, Gate, open_report
 from device_runtime.pipeline.holdout import HoldoutSource
-from device_runtime.pipeline.private_release import DeviceBudget, PrivateRelease, check_config
+from device_runtime.pipeline.private_release import DeviceBudget, PrivateRelease, check_config, check_evaluation
+from device_runtime.pipeline.private_scores import private_scores
 from device_runtime.pipeline.readiness import Idle, below_minimum, nothing_to_learn
 from device_runtime.pipeline.state import DeviceState, ErrorFeedback, ModelWithLocalTensors
 from device_runtime.privacy.dp_sgd import DPSGD
@@ -65,7 +66,7 @@ from device_runtime.privacy.local import DPFilter, filter_guarantee
 from device_runtime.privacy.policy import PrivacyPolicy
 from device_runtime.protocol.messages import Report, Task
 from device_runtime.randomness import Randomness
-from device_runtime.tensors import Tensors
+from device_runtime.tensors import Array, Tensors
 
 _SURELY_ENOUGH = 64
 """A holdout takes at most half, so of this many examples it all but surely leaves a batch, and need not be drawn."""
@@ -104,7 +105,8 @@ class Pipeline:
         self._codec = Codec.of_uploads(model.manifest)
         self._config = config = components_of(model.bundle, components)
         guarantee = model.manifest.privacy
-        check_config(config, guarantee, model.manifest.holdout)
+        check_config(config, guarantee)
+        check_evaluation(config, model.manifest)
         self._in_filters = [*in_filters, *(config.in_filters or ())]
         self._out_filters = [*(config.out_filters or ()), *out_filters]
 
@@ -112,6 +114,8 @@ class Pipeline:
         evaluator = config.executors.get("evaluate", trainer)  # The executor for `*` would train instead.
         scorecard = Scorecard.of(model.manifest, model.manifest.metrics, components)
         self._holdout = model.manifest.holdout
+        # Under DP-SGD even a share of 0 goes through the holdout, which alone keeps scored examples out of training.
+        self._is_split = bool(self._holdout or (model.manifest.private_scores and isinstance(guarantee, DPSGD)))
         self._totals = scorecard.sizes if self._holdout is not None else {}
         if isinstance(evaluator, DLTrainer):
             evaluator = Evaluator(evaluator, scorecard)
@@ -122,7 +126,12 @@ class Pipeline:
         self._release = None
         if guarantee or filter_guarantee(config) or any(isinstance(each, DPFilter) for each in out_filters):
             self._release = PrivateRelease(
-                self._gate, guarantee, config, tuple(out_filters), is_emulated=policy is None
+                self._gate,
+                guarantee,
+                config,
+                tuple(out_filters),
+                model.manifest.private_scores,
+                is_emulated=policy is None,
             )
         self._budget = DeviceBudget(guarantee, self._release.local if self._release else (), policy, floors)
 
@@ -203,7 +212,8 @@ class Pipeline:
         signal = Signal(abort_signal)  # A component that fires it stops this task alone.
         with np.errstate(all="ignore"):  # The gate finds any overflow.
             if task.kind == "train":
-                result = self._train(task, weights, state, updates, ctx, signal)
+                score = partial(self._private_scores, task, weights, data, state, randomness, signal)
+                result = self._train(task, weights, state, updates, score, ctx, signal)
             else:
                 result = self._evaluate(task, weights, state, ctx, signal)
         if abort_signal.triggered:
@@ -221,7 +231,7 @@ class Pipeline:
                 ContextKey.MODEL: model,
                 ContextKey.COMPONENTS: self._config.objects,
                 ContextKey.EVENT_HANDLERS: self._config.event_handlers,
-                ContextKey.DATA_SOURCE: HoldoutSource(data, self._model.manifest, state) if self._holdout else data,
+                ContextKey.DATA_SOURCE: HoldoutSource(data, self._model.manifest, state) if self._is_split else data,
                 ContextKey.RANDOMNESS: randomness,
                 ContextKey.TASK_ID: task.ticket,
                 ContextKey.TASK_NAME: task.kind,
@@ -230,7 +240,14 @@ class Pipeline:
         )
 
     def _train(
-        self, task: Task, weights: Tensors, state: DeviceState, updates: int, ctx: Context, signal: Signal
+        self,
+        task: Task,
+        weights: Tensors,
+        state: DeviceState,
+        updates: int,
+        score: Callable[[], Array],
+        ctx: Context,
+        signal: Signal,
     ) -> TaskResult:
         if (ledger := self._budget.charge(state.ledger, updates)) is None:
             return _empty_result(task, "declined", state)
@@ -242,6 +259,8 @@ class Pipeline:
             output = self._execute(task, weights, ctx, signal)
             if with_local:
                 with_local.finish()
+            if self._release and self._model.manifest.private_scores:
+                output = self._release.with_scores(output, score())
             return feedback.correct(output)
 
         if self._release:
@@ -258,6 +277,20 @@ class Pipeline:
         if isinstance(source := ctx[ContextKey.DATA_SOURCE], HoldoutSource):
             state = source.kept_in(state)
         return TaskResult(report, update, with_local.kept_in(state) if with_local else state)
+
+    def _private_scores(
+        self, task: Task, weights: Tensors, data: DataSource, state: DeviceState, randomness: Randomness, signal: Signal
+    ) -> Array:
+        """Score the weights that a training task starts from, for its update to carry."""
+        task, manifest = task.replace(kind="evaluate"), self._model.manifest
+        assert manifest.private_scores
+        if not (self._sends_raw_stats or self.privacy or (manifest.privacy and manifest.privacy.is_noised)):
+            return np.zeros(manifest.private_scores.size, np.float32)
+
+        def totals(ctx: Context) -> Tensors:
+            return self._gate.totals(self._execute(task, weights, ctx, Signal(signal)), self._totals)
+
+        return private_scores(manifest, totals, self._context(task, data, state, randomness))
 
     def _evaluate(self, task: Task, weights: Tensors, state: DeviceState, ctx: Context, signal: Signal) -> TaskResult:
         # Metrics have no noise, and a host that chooses the weights could read the data off them.

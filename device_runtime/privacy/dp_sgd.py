@@ -10,8 +10,8 @@ from typing import Literal
 import numpy as np
 
 from device_runtime.config.arguments import number, whole_number
-from device_runtime.privacy.accounting import LEAST_NOISE, divergences, epsilon_from
-from device_runtime.privacy.guarantee import BUDGET_KEYS, SLACK, Guarantee, Words
+from device_runtime.privacy.accounting import LEAST_NOISE, ORDERS, divergences, epsilon_from
+from device_runtime.privacy.guarantee import BUDGET_KEYS, SLACK, SMALLEST, Guarantee, Words
 from device_runtime.privacy.ledger import Ledger, Steps
 from device_runtime.privacy.mechanism import privatize_sum, uniform_stream
 from device_runtime.tensors import Array, Tensors
@@ -63,6 +63,23 @@ class DPSGD(Guarantee):
     def noise_gradients(self, gradients: Iterable[Tensors], zeros: Tensors, key: bytes) -> Tensors:
         """Clip each example's gradient, and noise their sum. The 32-byte `key` must be secret, and never used again."""
         return privatize_sum(gradients, zeros, self.clip_norm, self.noise_multiplier, key)
+
+    @property
+    def score_noise(self) -> float:
+        """The least noise with which a sum over held-back examples costs, at every order, no more than a task's steps.
+
+        An example is either trained on or held back, so it pays for one of the two, and the task's charge covers both.
+        """
+        assert self.sample_rate and self.steps
+        task = self.steps * divergences(self.sample_rate, self.noise_multiplier)
+        return math.sqrt(np.max(ORDERS / (2 * np.maximum(task, SMALLEST))))
+
+    def noise_scores(self, scores: Iterable[Tensors], zeros: Tensors, key: bytes) -> Tensors:
+        """Clip each held-back example's scores to a norm of 1, and noise their sum, with a fresh and secret `key`."""
+        return privatize_sum(scores, zeros, 1.0, self.score_noise, key)
+
+    def noise_in_sum(self, updates: int, rounds: int, version: int) -> float:
+        return self.score_noise * math.sqrt(updates)
 
     def epsilon_after(self, participations: int, rounds: int) -> float:
         assert self.sample_rate and self.steps

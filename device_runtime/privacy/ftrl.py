@@ -58,6 +58,11 @@ class DPFTRL(CentralDP):
             noised[name] = values.reshape(np.shape(sums[name]))
         return noised, state
 
+    def noise_in_sum(self, updates: int, rounds: int, version: int) -> float:
+        totals = _accumulated_responses(version)
+        totals[rounds:] -= totals[:-rounds].copy()  # An earlier draw counts only by what it adds in these rounds.
+        return self.clip_norm * self.noise_multiplier * float(np.linalg.norm(totals))
+
     def epsilon_after(self, participations: int, rounds: int) -> float:
         mu = sensitivity(rounds, self.min_separation, participations) / self.noise_multiplier
         return epsilon_for(mu, self.delta)
@@ -83,7 +88,7 @@ class DPFTRL(CentralDP):
         return ledger.charge_central(_price(self) / self.noise_multiplier**2) if self.has_price else ledger
 
     def noise_to_signal(self, parameters: int, updates: float, rounds: int, examples: float | None) -> float:
-        return self.noise_multiplier * math.sqrt(parameters * _accumulated_variance(rounds)) / updates
+        return self.noise_multiplier * math.sqrt(parameters * np.sum(_accumulated_responses(rounds) ** 2)) / updates
 
     def describe_terms(self) -> list[str]:
         return [*super().describe_terms(), f"{self.min_separation:,} or more rounds apart"]
@@ -132,12 +137,11 @@ def _price(guarantee: DPFTRL) -> float:
     return price
 
 
-def _accumulated_variance(rounds: int) -> float:
-    """Return the variance of the sum of that many rounds' noise, in units of one fresh draw's variance."""
+def _accumulated_responses(rounds: int) -> Array:
+    """Return how much of one fresh draw is left in the sum of all the noise, after each of that many rounds."""
     decays, scales = np.array(DECAYS), np.array(SCALES)
-    buffers, total, variance = np.zeros(len(decays)), 0.0, 0.0
+    buffers, responses = np.zeros(len(decays)), np.empty(rounds)
     for step in range(rounds):
-        response = (step == 0) - scales @ buffers
-        buffers, total = decays * buffers + response, total + response
-        variance += total**2
-    return variance
+        responses[step] = (step == 0) - scales @ buffers
+        buffers = decays * buffers + responses[step]
+    return responses.cumsum()

@@ -136,6 +136,13 @@ class Guarantee(Schema):
         """
         return sums, state
 
+    def noise_in_sum(self, updates: int, rounds: int, version: int) -> float:
+        """Return the deviation of the noise in a sum of counts or of private scores.
+
+        The sum is of so many `updates`, in the latest `rounds` up to `version`.
+        """
+        return self.clip_norm * self.noise_multiplier * math.sqrt(rounds if self.trusts_host else updates)
+
     # The cost.
 
     @abstractmethod

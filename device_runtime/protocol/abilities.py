@@ -42,6 +42,7 @@ OTHER_ABILITIES = {
     "Evaluation.holdout": Ability("evaluation.devices or holdout", lambda manifest: manifest.holdout is not None),
     "Secure.exact_buffers": Ability("buffers in a secure sum", lambda manifest: manifest.exact_buffers),
     "Evaluation.by_content": Ability("a holdout by content", lambda manifest: manifest.holdout_by == "content"),
+    "Evaluation.private": Ability("private evaluation", lambda manifest: manifest.private_scores),
     "Job.eligibility": Ability("eligibility", lambda manifest: manifest.eligibility),
     "Model.local": Ability("model.local", lambda manifest: any(spec.local for spec in manifest.weights)),
 }

@@ -19,6 +19,7 @@ from edge_sdk.emulator.timeline import Timeline, TimelineState, with_emulated_ti
 from edge_sdk.tracking import Observer
 from host.aggregation.mean import PartialSum
 from host.records import RoundRecord, by_worker, seeded_noise_in
+from host.rounds.private_scores import PooledScores
 from host.rounds.run import RunSettings, RunSnapshot, RunState
 from host.store.emulated import EmulatedRun
 from host.store.interface import Checkpoint
@@ -36,6 +37,7 @@ def resume(plan: Plan, folder: EmulatedRun, checkpoint: Checkpoint) -> tuple[Run
         lr=plan.model.manifest.lr,
         server_update=plan.server_update,
         rules=plan.rules,
+        private_scores=PooledScores.of(plan.model.manifest, plan.guarantee, plan.identity.evaluation, plan.federation),
     )
     saved = RunSnapshot(
         weights=checkpoint.weights,
@@ -152,7 +154,7 @@ class Training:
         if record.metrics is None and self._plan.federation.evaluates(record.version):
             record = record.replace(metrics=self._plan.score(self.run.weights))
         self.run.schedule_evaluation(self._timeline.now)
-        return record.replace(device_metrics=self._evaluation.play(self.run, outcome.states))
+        return record.replace(device_metrics=record.device_metrics or self._evaluation.play(self.run, outcome.states))
 
     def _save(self, record: RoundRecord, outcome: RoundOutcome) -> float:
         """Commit the new version, and return the seconds that it took."""

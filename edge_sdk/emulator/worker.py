@@ -161,7 +161,7 @@ class DeviceWorker:
         if setup.holds_back_by_row:
             model.manifest = model.manifest.replace(holdout_by="row")
         self._pipeline = Pipeline(model, load_plugins(setup.plugins))
-        self._validator = Validator(bundle.manifest.weights)
+        self._validator = Validator(bundle.manifest.uploads)
         self._up, self._down = Codec.of_uploads(bundle.manifest), Codec.of_downloads(bundle.manifest)
         self._new_state = DeviceState()
         self._data = DataCache(setup.population.examples) if setup.use_caching else setup.population

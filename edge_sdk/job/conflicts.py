@@ -62,8 +62,13 @@ _BY_RANK = Choice(
 _DEVICE_SCORES = Choice("evaluation.devices", lambda job: job.evaluation.devices)
 _NO_DEVICE_SCORES = Choice("a job without evaluation.devices", lambda job: not _DEVICE_SCORES.is_in(job))
 _SCORE_TIMEOUT = Choice("evaluation.timeout", lambda job: "timeout" in job.evaluation.model_fields_set)
-_HOLDOUT = Choice("evaluation.holdout", lambda job: job.evaluation.holdout)
-_DP_SGD = Choice("privacy.mode dp_sgd", lambda job: job.privacy and job.privacy.kind.noises_steps)
+_PRIVATE_SCORES = Choice(
+    "evaluation.devices under privacy", lambda job: _DEVICE_SCORES.is_in(job) and _PRIVACY.is_in(job)
+)
+_NO_PRIVATE_SCORES = Choice(
+    "a job that lacks evaluation.devices or privacy", lambda job: not _PRIVATE_SCORES.is_in(job)
+)
+_SCORE_TERMS = Choice("evaluation.share or ranges", lambda job: job.evaluation.share or job.evaluation.ranges)
 _MIN_EXAMPLES = Choice("eligibility.min_examples", lambda job: job.eligibility and job.eligibility.min_examples)
 _STOPPING = Choice("federation.early_stopping", lambda job: job.federation.early_stopping)
 _UNSCORED = Choice(
@@ -91,11 +96,14 @@ CONFLICTS = (
     Conflict(_UPLOAD, _SECURE, "a masked update is uniform noise, which cannot be compressed; compress only downloads"),
     Conflict(_TOP_K, _BY_RANK, "most devices leave out any one value, so the rule would choose zero; use upload int8"),
     Conflict(
-        _DEVICE_SCORES, _PRIVACY, "a device's scores would leave with no noise and no mask; score on data.test_path"
+        _EACH_UPDATE,
+        _PRIVATE_SCORES,
+        "the scores come with the updates, and only their mean undoes the noise; use type mean",
     ),
     Conflict(
-        _HOLDOUT, _DP_SGD, "no device may score, and one test example could move others into training; remove holdout"
+        _SCORE_TERMS, _NO_PRIVATE_SCORES, "it bounds the scores that get noise; add what is missing, or remove it"
     ),
+    Conflict(_SCORE_TIMEOUT, _PRIVATE_SCORES, "the scores come with the updates, so nothing waits for them; remove it"),
     Conflict(
         _MIN_EXAMPLES,
         _PRIVACY,
@@ -108,6 +116,10 @@ CONFLICTS = (
     ),
     Conflict(_STOPPING, _UNSCORED, "it would have no score to stop on; add data.test_path or evaluation.devices"),
 )
+
+
+def has_private_scores(job: JobKeys) -> bool:
+    return bool(_PRIVATE_SCORES.is_in(job))
 
 
 def first_conflict(job: JobKeys) -> Conflict | None:

@@ -95,7 +95,7 @@ class ServerUpdate:
             optimizer=optimizer_for(settings, components),
             accumulator=accumulator_for(federation, manifest, guarantee, components),
             rate=partial(settings.schedule.rate, settings.lr),
-            layout=UpdateLayout(manifest.weights),
+            layout=UpdateLayout(manifest.uploads),
             host_noise=guarantee if guarantee and guarantee.trusts_host else None,
             # A private job's guarantee rests on a fixed clip and a fixed divisor, so nothing is left out of its sum.
             screens_outliers=guarantee is None and not federation.aggregator.keep_outliers,
@@ -120,7 +120,7 @@ class ServerUpdate:
         """
         if self.host_noise:
             assert isinstance(total, PartialSum), "the host's noise hides a device only in a sum"
-            sums = total.totals or {spec.name: np.zeros(spec.shape) for spec in self.specs if spec.is_uploaded}
+            sums = total.totals or {name: np.zeros(shape) for name, shape in self.layout.shapes.items()}
             noised, state = self.host_noise.noise_sum(sums, state, randomness.key("host noise"))
             total = PartialSum(noised, total.weight)
         return self.accumulator.finish(total), state
@@ -167,7 +167,7 @@ def accumulator_for(
     least_weight = federation.cohort if guarantee and guarantee.is_noised else 1
     bounds = settings.max_norm, guarantee.clip_norm if guarantee and guarantee.trusts_host else None
     clip_norm = min(filter(None, bounds), default=None)
-    layout = UpdateLayout(manifest.weights)
+    layout = UpdateLayout(manifest.uploads)
     buffer_layout = None if guarantee else layout
     if settings.needs_each_update:
         aggregator = aggregator_for(settings, federation.cohort, components)

@@ -112,6 +112,8 @@ def _describe(
         eligibility=spec.eligibility,
         device=spec.device,
     )
+    if spec.private_scores:
+        manifest = manifest.replace(private_scores=spec.private_scores(manifest))
     if manifest.replace(exact_buffers=True).unclipped:  # It asks an ability of devices, so set it only if needed.
         manifest = manifest.replace(exact_buffers=True)
     files = {archive.TRAIN_CONFIG: json.dumps(spec.train_config, indent=2).encode()}

@@ -14,6 +14,7 @@ from device_runtime.compression import Compression
 from device_runtime.data.examples import StoredLabel
 from device_runtime.interfaces import Dataset
 from device_runtime.privacy.guarantee import Guarantee
+from device_runtime.privacy.scores import PrivateScores
 from device_runtime.specs import Feature, FrozenDType, Label, MetricSpec
 from exporters.keras.layout import Layer
 from exporters.models.observed import ObservedLabel
@@ -65,6 +66,8 @@ class BundleSpec:
     """Whether devices are asked to evaluate, for which the bundle needs a `score` program."""
     metrics: tuple[MetricSpec, ...] = ()
     """The metrics that devices score."""
+    private_scores: Callable[[Manifest], PrivateScores] | None = None
+    """Gives the terms on which updates carry scores, if devices are asked to evaluate under privacy."""
     examples: Callable[[Manifest], Dataset] | None = None
     """Gives a few batches' worth of real examples, on which the programs are checked. They never enter the bundle."""
     seed: int = 0

@@ -86,14 +86,17 @@ def _device_scores(run: ReportedRun) -> Iterator[Chart | None]:
     evaluations = [record.device_metrics for record in run.history if record.device_metrics]
     for name in figures.in_order(name for each in evaluations for name in each.pooled):
         spreads = [(each.version, each.spread[name]) for each in evaluations if name in each.spread]
+        bounds = [(each.version, each.intervals[name]) for each in evaluations if name in each.intervals]
         yield _chart(
             f"Devices' {name}",
-            "On examples that they hold back",
+            "On examples that they hold back" + (", with a 95% interval for the noise" if bounds else ""),
             _unit_of(name),
             Curve("pooled", [(each.version, each.pooled.get(name)) for each in evaluations]),
             Curve("median", [(version, spread.p50) for version, spread in spreads], 3, "dashed"),
             Curve("10th percentile", [(version, spread.p10) for version, spread in spreads], 3, "edge"),
             Curve("90th percentile", [(version, spread.p90) for version, spread in spreads], 3, "edge"),
+            Curve("at least", [(version, low) for version, (low, _) in bounds], 1, "edge"),
+            Curve("at most", [(version, high) for version, (_, high) in bounds], 1, "edge"),
             marks=_marks(run, "devices", name),
         )
 

@@ -35,6 +35,8 @@ def _quality(run: ReportedRun) -> Iterator[tuple[str, str, str]]:
     if evaluated := summary.device_metrics:
         note = f"pooled over {figures.count(evaluated.devices, 'device')}, after round {evaluated.version:,}"
         for name in figures.in_order(evaluated.pooled):
+            if bounds := evaluated.intervals.get(name):
+                note = f"{figures.interval(name, bounds)} given its noise, up to round {evaluated.version:,}"
             yield f"Devices' {name}", figures.score(name, evaluated.pooled[name]), note
     if best := summary.best:
         value = figures.score(best.metric, best.metrics[best.metric])

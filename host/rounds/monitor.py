@@ -232,6 +232,8 @@ def _better(best: Best | None, record: RoundRecord, criterion: Criterion) -> Bes
     """Return the better version. The earlier wins a tie, so the order in which scores arrive changes nothing."""
     if (scores := criterion.scores_in(record)) is None or (merit := criterion.merit(scores)) == -math.inf:
         return best
+    if criterion.source == "devices" and record.device_metrics and record.device_metrics.rounds:
+        return best  # Private scores are those of earlier versions, and the highest would be the luckiest.
     if best and (criterion.merit(best.metrics), -best.version) >= (merit, -record.version):
         return best
     return Best(version=record.version, metric=criterion.metric, source=criterion.source, metrics=scores)

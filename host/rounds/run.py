@@ -21,17 +21,20 @@ from typing import Literal, NamedTuple, TypeVar
 
 from device_runtime.privacy.guarantee import Guarantee
 from device_runtime.privacy.ledger import Ledger
+from device_runtime.privacy.scores import SCORES
 from device_runtime.protocol.messages import Task
 from device_runtime.randomness import Randomness
 from device_runtime.tensors import Tensors
+from host.aggregation.mean import Mean, PartialSum
 from host.aggregation.outliers import Outliers
 from host.aggregation.server_update import Diverged, ServerUpdate, Total
 from host.privacy.participation import Participation, ParticipationCount, Spending
 from host.privacy.planning import with_quorum
-from host.records import Collapse, PrivacySpent, RoundRecord, RunSummary, Stopped, Tally
+from host.records import Collapse, DeviceMetrics, PrivacySpent, RoundRecord, RunSummary, Stopped, Tally
 from host.rounds.coordinator import Coordinator, CoordinatorState
 from host.rounds.evaluation import Answers, EvaluationRounds, EvaluationState
 from host.rounds.monitor import Monitor, Rules
+from host.rounds.private_scores import PooledScores
 from host.settings import EvaluationSettings, Federation
 
 T = TypeVar("T")
@@ -52,6 +55,7 @@ class RunSettings:
     """The devices' learning rate, before any schedule."""
     server_update: ServerUpdate
     rules: Rules
+    private_scores: PooledScores | None = None
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,8 @@ class StepResult(NamedTuple):
     metrics: dict[str, float] | None = None
     """The version's scores on the test data, if the guard or early stopping could not wait for them."""
     collapse: Collapse | None = None
+    device_metrics: DeviceMetrics | None = None
+    """The scores that came with a private job's updates, if they are due."""
 
 
 class RunBudget:
@@ -150,8 +156,13 @@ class RunState:
             state=saved.coordinator,
             participation=self.budget.participation,
         )
+        self._private_scores = settings.private_scores  # They come with updates, and need no tasks of their own.
         self.evaluations = EvaluationRounds(
-            settings.evaluation, self.federation, secret=secret, state=saved.evaluations, answers=saved.answers
+            settings.evaluation.replace(devices=None) if self._private_scores else settings.evaluation,
+            self.federation,
+            secret=secret,
+            state=saved.evaluations,
+            answers=saved.answers,
         )
         self.monitor = Monitor(settings.rules, saved.history, saved.kept)
         self._server_update = self._closed_under = settings.server_update
@@ -167,7 +178,7 @@ class RunState:
         self.budget.plan_for(self.federation.rounds)
         self.coordinator.retune(self.federation, settings.lr)
         self.evaluations.retune(self.federation)
-        self._server_update = settings.server_update
+        self._server_update, self._private_scores = settings.server_update, settings.private_scores
         self._start_from(self.weights, self.server_state)
 
     @property
@@ -204,9 +215,12 @@ class RunState:
         server, monitor = self._closed_under, self.monitor
         total, outliers, usual_size = server.screen(total, self.weights, self.server_state)
         update, state = server.release(total, self.server_state, randomness)
-        unchanged, score_last = StepResult(self.weights, state, outliers), partial(score, self.weights)
+        state, device_metrics = self._pool_scores(total, update, state)
+        unchanged = StepResult(self.weights, state, outliers, device_metrics=device_metrics)
+        score_last = partial(score, self.weights)
         try:
-            proposal = StepResult(*server.apply(self.version - 1, self.weights, update, state | usual_size), outliers)
+            weights, state = server.apply(self.version - 1, self.weights, update, state | usual_size)
+            proposal = unchanged._replace(weights=weights, server_state=state)
         except Diverged:
             if not monitor.has_guard:
                 raise
@@ -223,7 +237,11 @@ class RunState:
         self._start_from(step.weights, step.server_state)
         examples = record.examples and max(record.examples - step.outliers.examples, 0)
         return record.replace(
-            metrics=step.metrics, collapse=step.collapse, outliers=step.outliers.updates, examples=examples
+            metrics=step.metrics,
+            device_metrics=step.device_metrics,
+            collapse=step.collapse,
+            outliers=step.outliers.updates,
+            examples=examples,
         )
 
     def schedule_evaluation(self, now: float) -> None:
@@ -258,7 +276,7 @@ class RunState:
 
     def step_back(self, weights: Tensors, randomness: Randomness, score: Score) -> StepResult:
         """Prepare a rollback to older `weights`, for `fall_back` and `advance`. This is slow, and changes nothing."""
-        state = self._server_update.state_after_rollback(self.server_state, randomness)
+        state = self._server_update.state_after_rollback(PooledScores.without(self.server_state), randomness)
         return StepResult(weights, state, Outliers(), score(weights) if self.monitor.has_guard else None)
 
     def fall_back(self, version: int) -> RoundRecord:
@@ -270,6 +288,15 @@ class RunState:
         self.evaluations.withdraw(range(version + 1, self.version))
         self.restored_at, self._unreleased = self.version, self._unreleased + 1
         return RoundRecord.of(self.version, tally, self.epsilon).replace(restored_from=version)
+
+    def _pool_scores(self, total: Total, update: Tensors, state: Tensors) -> tuple[Tensors, DeviceMetrics | None]:
+        """Return the state with the noised scores in a round's mean `update`, and their figures if those are due."""
+        if not (pool := self._private_scores) or SCORES not in update:
+            return state, None
+        mean = self._closed_under.accumulator
+        assert isinstance(total, PartialSum) and isinstance(mean, Mean)
+        state = pool.add(state, update[SCORES] * max(total.weight, mean.least_weight), int(total.weight))
+        return state, pool.result(self.version, state) if self.federation.evaluates(self.version) else None
 
     def _record_of(self, tally: Tally) -> RoundRecord:
         self._closed_under, self._unreleased = self._server_update, 0

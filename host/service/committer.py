@@ -36,6 +36,7 @@ from host.aggregation.robust import UpdateSpool
 from host.aggregation.server_update import Diverged, ServerUpdate, Total, sums_in
 from host.records import RoundRecord
 from host.rounds.monitor import KeepsCollapsing
+from host.rounds.private_scores import PooledScores
 from host.rounds.run import RunSettings, StepResult
 from host.rounds.steering import SettingsChange, Steering, Tuning, check_change
 from host.service.errors import Refused
@@ -397,7 +398,10 @@ class Committer:
         settings, job, manifest = self._settings, self._settings.identity, self._store.bundle.manifest
         federation = tuning.over(job.federation)
         server_update = ServerUpdate.of(federation, manifest, settings.pipeline.update_terms, settings.components)
-        return RunSettings(federation, job.evaluation, settings.guarantee, tuning.lr, server_update, settings.rules)
+        scores = PooledScores.of(manifest, settings.guarantee, job.evaluation, federation)
+        return RunSettings(
+            federation, job.evaluation, settings.guarantee, tuning.lr, server_update, settings.rules, scores
+        )
 
     def _load(self, memory: InMemory | None = None) -> ServedState:
         state = ServedState(self._store.load(memory), self._submitted, self._settings_for, self._store.bundle.manifest)

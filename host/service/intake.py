@@ -26,11 +26,11 @@ class Intake:
     """Reads uploads, on one thread. An update is valid until the next `read`, since all files share one buffer."""
 
     def __init__(self, manifest: Manifest, privacy: Statement | None) -> None:
-        self.layout, self._codec = UpdateLayout(manifest.weights), Codec.of_uploads(manifest)
+        self.layout, self._codec = UpdateLayout(manifest.uploads), Codec.of_uploads(manifest)
         self.max_header_bytes = _MAX_REPORT_BYTES + 2 * len(json.dumps(self.layout.header))
         self.max_bytes = _LENGTH_BYTES + self.max_header_bytes + self._codec.payload_bytes
         self._buffer = np.empty(self.max_bytes + 1, np.uint8).data
-        self._validator, self._privacy = Validator(manifest.weights), privacy
+        self._validator, self._privacy = Validator(manifest.uploads), privacy
         self._is_secure = bool(manifest.privacy and manifest.privacy.secure_aggregation)
 
     def read(self, body: Path | bytes, ticket: str) -> tuple[Report, Array | None]:

@@ -44,7 +44,7 @@ from device_runtime.protocol.messages import (
 )
 from device_runtime.randomness import Randomness
 from device_runtime.tensors import Tensors
-from edge_sdk.privacy.audit.canary import Canary
+from edge_sdk.privacy.audit.canary import Canary, Planted
 from host.aggregation.mean import PartialSum
 from host.aggregation.server_update import ServerUpdate
 from host.privacy.secagg import SecAggServer, sum_in_process
@@ -81,12 +81,13 @@ class GameSetup:
     def guarantee(self) -> Guarantee:
         return self.statement.guarantee
 
-    def game(self, scratch: Path) -> Game:
-        canary = Canary(self.bundle.manifest, self.guarantee.clip_norm, self.entropy().generator("canary"))
-        planted = replace(self, options=replace(self.options, in_filters=[canary]))
-        if self.guarantee.trusts_host:
-            return _HostNoiseGame(planted, canary)
-        return _DeviceNoiseGame(planted, canary, scratch)
+    def game(self, scratch: Path, *, is_held_back: bool = False) -> Game:
+        draws = self.entropy().generator("canary")
+        canary = Canary(self.bundle.manifest, self.guarantee.clip_norm, draws, is_held_back=is_held_back)
+        return replace(self, options=replace(self.options, in_filters=[canary])).game_of(canary, scratch)
+
+    def game_of(self, canary: Planted, scratch: Path) -> Game:
+        return _HostNoiseGame(self, canary) if self.guarantee.trusts_host else _DeviceNoiseGame(self, canary, scratch)
 
     def task(self, version: int) -> Task:
         return Task(ticket=f"canary-{version}", version=version, lr=self.bundle.manifest.lr)
@@ -95,7 +96,7 @@ class GameSetup:
 class _DeviceNoiseGame:
     """The adversary is the host. The other world has the opposite canary or, under DP-SGD, no example."""
 
-    def __init__(self, setup: GameSetup, canary: Canary, scratch: Path) -> None:
+    def __init__(self, setup: GameSetup, canary: Planted, scratch: Path) -> None:
         self._setup, self._canary, terms = setup, canary, setup.guarantee
         self._host = _RecordingHost(setup.bundle, setup.options, scratch)
         self.signs = _alternating(setup)
@@ -118,7 +119,7 @@ class _DeviceNoiseGame:
 class _HostNoiseGame:
     """The adversary sees each round's published mean. In the other world the canary's device sends zeros."""
 
-    def __init__(self, setup: GameSetup, canary: Canary) -> None:
+    def __init__(self, setup: GameSetup, canary: Planted) -> None:
         self._setup, self._canary, terms, own = setup, canary, setup.guarantee, setup.options
         self._pipeline = Pipeline(CompiledModel(setup.bundle, own.engine), own.components, own.in_filters)
         self._codec = Codec.of_uploads(setup.bundle.manifest)

@@ -42,11 +42,19 @@ def run_audit(job: Job, trials: int, seed: int | None = None) -> AuditVerdict:
     data = load_data(job) if job.data else None
     bundle = bundle_for(job, data, ["onnx"])
     options = DeviceOptions(components=load_plugins(job.plugins))
-    setup = GameSetup(bundle, _statement_of(job), job.federation, options, _entropy(seed))
+    setup = GameSetup(bundle, _statement_of(job), job.federation, options, entropy_from(seed))
     with tempfile.TemporaryDirectory(prefix="edge-sdk-audit-") as scratch, _each_failure_once(bundle.manifest):
-        game = setup.game(Path(scratch))
-        threshold = float(np.median(_play(game, REHEARSALS, "Rehearsal"), axis=1).mean())
-        absent, present = _play(game, trials, "Trial")
+        verdict = judge(setup.game(Path(scratch)), statement, trials)
+        # Under DP-SGD the scores have noise of their own, which an example that is trained on never meets.
+        if statement.guarantee.noises_steps and bundle.manifest.private_scores and verdict.outcome != "refuted":
+            of_scores = judge(setup.game(Path(scratch), is_held_back=True), statement, trials)
+            return verdict if of_scores.outcome == "passed" else of_scores
+    return verdict
+
+
+def judge(game: Game, statement: Statement, trials: int) -> AuditVerdict:
+    threshold = float(np.median(_play(game, REHEARSALS, "Rehearsal"), axis=1).mean())
+    absent, present = _play(game, trials, "Trial")
     return AuditVerdict(statement, tuple(game.signs), game.claim, Evidence.of(absent, present, threshold))
 
 
@@ -74,9 +82,10 @@ def _each_failure_once(manifest: Manifest) -> Iterator[None]:
     loggers = [logging.getLogger(module.__name__) for module in (loop, runner)]
 
     def is_new(record: logging.LogRecord) -> bool:
-        if record.levelno < logging.WARNING or record.args in seen:
+        text = tuple(record.args or ())[-1:]
+        if record.levelno < logging.WARNING or text in seen:
             return False
-        seen.add(record.args)
+        seen.add(text)
         return True
 
     for each in loggers:
@@ -88,7 +97,7 @@ def _each_failure_once(manifest: Manifest) -> Iterator[None]:
             each.removeFilter(is_new)
 
 
-def _entropy(seed: int | None) -> Callable[[], Randomness]:
+def entropy_from(seed: int | None) -> Callable[[], Randomness]:
     uses = count()
     return Randomness if seed is None else lambda: SeededRandomness(seed, "audit", next(uses))
 

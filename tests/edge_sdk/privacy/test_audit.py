@@ -10,6 +10,7 @@ import yaml
 from device_runtime.client.loop import DeviceLoop
 from device_runtime.pipeline.state import DeviceState
 from device_runtime.privacy import central, dp_sgd, ftrl, mechanism
+from device_runtime.privacy.dp_sgd import DPSGD
 from device_runtime.privacy.ftrl import DPFTRL
 from device_runtime.privacy.local import LocalDP
 from device_runtime.privacy.secagg.encoding import FixedPoint
@@ -93,6 +94,10 @@ def halve_the_noise(patch):
 
     for module in mechanism, central, ftrl:
         patch.setattr(module, "gaussian_stream", halved)
+
+
+def halve_the_noise_of_examples_scores(patch):
+    patch.setattr(DPSGD, "score_noise", property(lambda self, real=DPSGD.score_noise.fget: real(self) / 2))
 
 
 def clip_each_layer(patch):
@@ -205,3 +210,21 @@ def test_a_claim_beyond_the_trials_is_no_pass(command, write_job):
 @pytest.mark.parametrize("keys", [{}, {"privacy": {"mode": "none", "secure_aggregation": True}}])
 def test_a_job_without_noise_has_nothing_to_audit(command, write_job, keys):
     assert "claims no epsilon to audit" in command(write_job(**keys)).mistake
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mode", "fault"),
+    [
+        ("central", halve_the_noise),
+        pytest.param("local", halve_the_noise, marks=pytest.mark.extended),
+        pytest.param("dp_sgd", halve_the_noise_of_examples_scores, marks=pytest.mark.extended),
+    ],
+)
+def test_private_evaluation_passes_and_is_refuted_with_half_the_noise(write_job, monkeypatch, mode, fault):
+    """The scores take nearly all of the norm, so it is they that carry the canary."""
+    job = load_job(write_job(privacy=MODES[mode], evaluation={"devices": 10, "share": 0.9}))
+    trials = (4 if mode == "local" else 3) * TRIALS
+    assert run_audit(job, trials, seed=0).outcome == "passed"
+    fault(monkeypatch)
+    assert run_audit(job, trials, seed=0).outcome == "refuted"

@@ -31,7 +31,9 @@ def fold(mean, *contributions):
 
 
 def step(*contributions, lr=1.0):
-    plain = ServerUpdate.of(Federation(server_optimizer={"lr": lr}), SimpleNamespace(weights=SPECS), None)
+    plain = ServerUpdate.of(
+        Federation(server_optimizer={"lr": lr}), SimpleNamespace(weights=SPECS, uploads=SPECS), None
+    )
     return plain.apply(0, WEIGHTS, Mean().finish(fold(Mean(), *contributions)), {})[0]
 
 

@@ -42,7 +42,9 @@ def play(settings, updates=UPDATES, own=None, guarantee=None):
     federation = Federation(devices_per_round=1, server_optimizer=settings)
     weights, state = START, {}
     for version, update in enumerate(updates):
-        server = ServerUpdate.of(federation, SimpleNamespace(weights=SPECS), guarantee, {"ServerOptimizer.own": own})
+        server = ServerUpdate.of(
+            federation, SimpleNamespace(weights=SPECS, uploads=SPECS), guarantee, {"ServerOptimizer.own": own}
+        )
         total = server.accumulator.add(server.accumulator.init(), update or START, 1 if update else 0)
         weights, state = server.apply(version, weights, *server.release(total, state, SeededRandomness(version)))
         state = tensors.decode(tensors.encode(state))

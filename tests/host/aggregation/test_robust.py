@@ -28,7 +28,7 @@ SHAPES = {"w": (4, 5), "b": (3,), "scalar": (), "void": (0, 2)}
 def accumulator(settings, shapes=SHAPES, guarantee=None, own=None, cohort=10):
     weights = [Weight(name=name, shape=shape, dtype="float32", kind="shared") for name, shape in shapes.items()]
     federation = Federation(aggregator=settings, devices_per_round=cohort)
-    return accumulator_for(federation, SimpleNamespace(weights=weights), guarantee, {"Aggregator.own": own or object})
+    return accumulator_for(federation, SimpleNamespace(uploads=weights), guarantee, {"Aggregator.own": own or object})
 
 
 def as_update(row):

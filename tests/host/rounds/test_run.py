@@ -20,7 +20,8 @@ from host.rounds.monitor import KeepsCollapsing, Rules
 from host.rounds.run import RunSettings, RunSnapshot, RunState, summarise
 from host.settings import EvaluationSettings, Federation
 
-MANIFEST = SimpleNamespace(weights=[Weight(name="w", shape=(1,), dtype="float32", kind="shared")])
+WEIGHTS = [Weight(name="w", shape=(1,), dtype="float32", kind="shared")]
+MANIFEST = SimpleNamespace(weights=WEIGHTS, uploads=WEIGHTS)
 SCORECARD = Scorecard(Label(name="y", shape=(), dtype="float32", kind="value"))
 TERMS = {"clip_norm": 1, "noise_multiplier": 2, "max_participations": 5}
 CENTRAL, LOCAL, FTRL = CentralDP(**TERMS), LocalDP(**TERMS), DPFTRL(**TERMS)
