@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from device_runtime import narrow
 from device_runtime.bundle.archive import Bundle
 from device_runtime.bundle.manifest import Lengths, Manifest, Program
 from device_runtime.engines.compiled import fitted_part, lengths_in
@@ -304,13 +305,14 @@ class _GuardedModule:
         for root in network.roots().values():
             root.to(device)
         self._locator, self._arrays = Locator(network, step.objective), bundle.frozen
+        self._frozen = {spec.name: spec for spec in bundle.manifest.weights if spec.kind == "frozen"}
         changing = network.caches | {spec.name for spec in bundle.manifest.weights if spec.kind != "frozen"}
         self._fixed = {name: own for name, own in network.all_tensors().items() if name not in changing}
         self._places = {name: network.owner(name) for name in self._fixed}
         for tensor in self._fixed.values():
             tensor.requires_grad_(False)
-        self._values = {name: own.clone() for name, own in self._fixed.items() if name not in self._arrays}
-        self._versions = {name: self._restore(name) for name in self._fixed if name in self._arrays}
+        self._values = {name: own.clone() for name, own in self._fixed.items() if name not in self._frozen}
+        self._versions = {name: self._restore(name) for name in self._fixed if name in self._frozen}
         if not bundle.manifest.engines:  # A write through `.data` or NumPy leaves a tensor's version as it was.
             self._values |= {name: own.clone() for name, own in self._fixed.items() if own.numel() <= _MAX_COMPARED}
 
@@ -344,7 +346,8 @@ class _GuardedModule:
 
     def _restore(self, name: str) -> int:
         tensor = self._fixed[name]
-        value = self._values[name] if name in self._values else torch.tensor(self._arrays[name])
+        value = self._values.get(name)
+        value = torch.tensor(narrow.tensor_of(self._frozen[name], self._arrays)) if value is None else value
         (tensor if tensor.shape == value.shape else tensor.resize_(value.shape)).copy_(value)
         setattr(*self._places[name], tensor)
         return write_count(tensor)

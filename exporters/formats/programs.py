@@ -80,7 +80,7 @@ def as_program(
     """Export the weights in `state` as a program. `max_batch` is for ExecuTorch, which plans its memory ahead."""
     load = import_engine(engine).load
     reference = CheckedPrediction(bundle, transforms)
-    prediction, weights = reference.prediction, reference.weights(state)
+    prediction, weights = reference.prediction, reference.weights(state | bundle.frozen)
     given = prediction.inputs("feature") | prediction.inputs("random")
     folded = fold(WeightedGraph(Graph(tuple(given), prediction.graph.outputs), weights))
     graph = quantize(folded) if int8 else folded.bound()

@@ -5,8 +5,7 @@ becomes an initializer whose bytes are left out, and ONNX Runtime does the foldi
 """
 
 import io
-import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import onnx
@@ -18,7 +17,7 @@ from device_runtime.bundle.inference_graph import GraphHeader, Hole, InferenceGr
 from device_runtime.bundle.manifest import Slot
 from device_runtime.bundle.signers import Signers, fingerprint
 from device_runtime.engines.onnx import OnnxSession
-from device_runtime.specs import Weight
+from device_runtime.specs import Part, Weight
 from device_runtime.tensors import Tensors
 from exporters.backends.onnx import emit, graphs_in
 from exporters.errors import CompileError
@@ -34,19 +33,20 @@ _LENGTH_DELIMITED = 2  # The wire type of bytes and messages in a protocol buffe
 def as_inference_graph(bundle: Bundle, transforms: Transforms, key: Ed25519PrivateKey) -> bytes:
     """Return the signed file, once the models that a device would make of it have predicted as PyTorch does."""
     manifest, reference = bundle.manifest, CheckedPrediction(bundle, transforms)
-    prediction, specs = reference.prediction, {spec.name: spec for spec in manifest.weights}
+    prediction = reference.prediction
+    parts = {part.name: part for spec in manifest.weights for part in spec.parts}
     given = prediction.inputs("feature") | prediction.inputs("random")
-    read = {value: specs[slot.name] for value, slot in prediction.inputs("weight").items()}
-    supplied = {value: spec for value, spec in read.items() if not spec.local}
-    local = {value: bundle.local[spec.name] for value, spec in read.items() if spec.local}
+    read = {value: slot.name for value, slot in prediction.inputs("weight").items()}
+    supplied = {value: parts[name] for value, name in read.items() if name not in bundle.local}
+    local = {value: bundle.local[name] for value, name in read.items() if name in bundle.local}
     graph = WeightedGraph(Graph((*given, *supplied), prediction.graph.outputs), local).bound().rewrite({"sub": _as_sum})
-    if programs.stored_bytes(graph) + sum(map(_size_of, supplied.values())) > programs.MAX_WEIGHT_BYTES:
+    if programs.stored_bytes(graph) + sum(part.nbytes for part in supplied.values()) > programs.MAX_WEIGHT_BYTES:
         raise CompileError("the weights are past the 2 GB that one ONNX model holds; deliver an export with --int8")
 
     bound, sizes = programs.batch_sizes(graph, manifest, "onnx", None)
     inputs, outputs = programs.signature_of(given.values(), prediction)
     program = programs.name_onnx(emit(graph, bound), inputs, outputs, manifest, {})
-    template, holes = _with_holes(program, list(supplied.values()))
+    template, holes = _with_holes(program, list(supplied.values()), bundle.frozen.keys())
     header = GraphHeader(
         name=manifest.name,
         bundle=bundle.signed_digest,
@@ -57,7 +57,7 @@ def as_inference_graph(bundle: Bundle, transforms: Transforms, key: Ed25519Priva
         classes=manifest.classes,
         weights=tuple(_slot_of(spec) for spec in manifest.weights if spec.is_downloaded),
         holes=holes,
-        size=len(template) + sum(_size_of(specs[hole.name]) for hole in holes),
+        size=len(template) + sum(parts[hole.name].nbytes for hole in holes),
     )
     content = sign_graph(header, template, key)
 
@@ -81,7 +81,7 @@ def _as_sum(difference: Value) -> Value | None:
     return x + -mean if x.is_batched and not mean.is_batched else None
 
 
-def _with_holes(program: bytes, supplied: Sequence[Weight]) -> tuple[bytes, tuple[Hole, ...]]:
+def _with_holes(program: bytes, supplied: Sequence[Part], frozen: Collection[str]) -> tuple[bytes, tuple[Hole, ...]]:
     """Turn the model's last inputs, which are the `supplied` weights, into initializers that lack their bytes.
 
     A message's fields may come in any order. So the graph goes last in the model, these initializers last in the
@@ -90,20 +90,20 @@ def _with_holes(program: bytes, supplied: Sequence[Weight]) -> tuple[bytes, tupl
     model = onnx.load_model_from_string(program)
     graph, first = model.graph, len(model.graph.input) - len(supplied)
     read = {name for each in graphs_in(graph) for node in each.node for name in node.input}
-    openings: dict[Weight, bytes] = {}
+    openings: dict[Part, bytes] = {}
     for end, spec in zip(graph.input[first:], supplied, strict=True):
         if end.name in read:
             tensor = onnx.TensorProto(name=end.name, dims=spec.shape, data_type=end.type.tensor_type.elem_type)
-            fields = tensor.SerializeToString() + _opening(onnx.TensorProto, "raw_data", _size_of(spec))
-            openings[spec] = _opening(onnx.GraphProto, "initializer", len(fields) + _size_of(spec)) + fields
+            fields = tensor.SerializeToString() + _opening(onnx.TensorProto, "raw_data", spec.nbytes)
+            openings[spec] = _opening(onnx.GraphProto, "initializer", len(fields) + spec.nbytes) + fields
     del graph.input[first:]
     body = graph.SerializeToString()
     model.ClearField("graph")
-    length = len(body) + sum(len(opening) + _size_of(spec) for spec, opening in openings.items())
+    length = len(body) + sum(len(opening) + spec.nbytes for spec, opening in openings.items())
     template, holes = bytearray(model.SerializeToString() + _opening(onnx.ModelProto, "graph", length) + body), []
     for spec, opening in openings.items():
         template += opening
-        holes.append(Hole(offset=len(template), file="frozen" if spec.kind == "frozen" else "weights", name=spec.name))
+        holes.append(Hole(offset=len(template), file="frozen" if spec.name in frozen else "weights", name=spec.name))
     return bytes(template), tuple(holes)
 
 
@@ -114,10 +114,6 @@ def _opening(message: type[onnx.ModelProto | onnx.GraphProto | onnx.TensorProto]
 
 def _varint(number: int) -> bytes:
     return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
-
-
-def _size_of(spec: Weight) -> int:
-    return math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
 
 
 def _slot_of(spec: Weight) -> Slot:

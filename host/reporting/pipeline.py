@@ -5,8 +5,6 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from device_runtime.bundle.manifest import Manifest
 from device_runtime.components import DLTrainer, find_trainer, registry
 from device_runtime.components.stats import private_loss
@@ -39,8 +37,8 @@ class TensorCount(NamedTuple):
 
     @classmethod
     def of(cls, weights: Iterable[Weight]) -> "TensorCount":
-        sizes = [(math.prod(weight.shape), np.dtype(weight.dtype).itemsize) for weight in weights]
-        return cls(len(sizes), sum(values for values, _ in sizes), sum(values * width for values, width in sizes))
+        sizes = [(math.prod(weight.shape), sum(part.nbytes for part in weight.parts)) for weight in weights]
+        return cls(len(sizes), sum(values for values, _ in sizes), sum(size for _, size in sizes))
 
     def __str__(self) -> str:
         values, tensors = figures.count(self.values, "value"), figures.count(self.tensors, "tensor")
@@ -52,6 +50,13 @@ def weights_by_kind(manifest: Manifest) -> dict[str, TensorCount]:
     for weight in manifest.weights:
         kinds.setdefault("local" if weight.local else weight.kind, []).append(weight)
     return {kind: TensorCount.of(weights) for kind, weights in kinds.items()}
+
+
+def rounded_weights(manifest: Manifest) -> dict[str, TensorCount]:
+    """Count the frozen weights that `model.frozen_dtype` has rounded, by the type in which they are stored."""
+    rounded = [weight for weight in manifest.weights if weight.stored_as and weight.dtype == "float32"]
+    dtypes = sorted({str(weight.stored_as) for weight in rounded})
+    return {dtype: TensorCount.of(weight for weight in rounded if weight.stored_as == dtype) for dtype in dtypes}
 
 
 def bytes_per_round(manifest: Manifest) -> dict[str, int]:
@@ -71,6 +76,7 @@ def describe_model(manifest: Manifest) -> dict[str, list[str]]:
             if label.classes
         ],
         "Weights": [f"{kind}: {tally}" for kind, tally in weights_by_kind(manifest).items()],
+        "Rounded": [f"to {dtype}: {tally}" for dtype, tally in rounded_weights(manifest).items()],
         "Each round": [f"{figures.size(traffic['down'])} down and {figures.size(traffic['up'])} up, for each device"],
         "Compression": _describe_compression(manifest.compression) if manifest.compression else [],
         "Eligibility": manifest.eligibility.lines() if manifest.eligibility else [],

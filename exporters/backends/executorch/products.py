@@ -144,24 +144,19 @@ def pack_matrices(graph: Graph) -> Graph:
 
     def visit(node: Value, args: tuple[Value, ...]) -> Value:
         if node.op == "quantized":
-            return _real(_levels(node)) * ir.constant(node.attrs["scale"])
+            return ir.widen(_levels(node)) * ir.constant(node.attrs["scale"])
         if node.op == "dense" and len(users[node.args[1]]) == 1 and (matrix := _matrix(node)):
             return replace(node, args=(args[0], matrix), attrs={"transposed": True})
         if node.op == "take" and node.attrs["axis"] == 0 and _is_scaled_by_row(table := node.args[0]):
             rows, scales = (ir.take(x, args[1], 0) for x in (_levels(table), ir.constant(table.attrs["scale"])))
-            return _real(rows) * scales
+            return ir.widen(rows) * scales
         return node.with_args(args)
 
     return graph.map(visit)
 
 
 def _levels(weight: Value) -> Value:
-    """Make a constant of a quantized weight's levels. The IR has no int8, but this value is only looked up or cast."""
-    return Value("constant", (), weight.shape, "int8", {"data": weight.attrs["levels"]})  # type: ignore[arg-type]
-
-
-def _real(levels: Value) -> Value:
-    return Value("cast", (levels,), levels.shape, "float32")
+    return ir.constant(weight.attrs["levels"], "int8")
 
 
 def _is_scaled_by_row(weight: Value) -> bool:

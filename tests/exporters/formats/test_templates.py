@@ -151,12 +151,12 @@ def test_a_transform_of_the_users_own_leaves_a_job_with_no_graph(tmp_path):
 def test_a_graph_that_holds_on_to_a_starting_weight_is_never_returned(monkeypatch):
     bundle = compile_model(nn.Linear(2, 2), (2,), MSE)
 
-    def with_the_bias_built_in(program, supplied, real=templates._with_holes):
+    def with_the_bias_built_in(program, supplied, frozen, real=templates._with_holes):
         model = onnx.load_model_from_string(program)
         model.graph.initializer.append(onnx.numpy_helper.from_array(bundle.starting_weights["bias"], "built_in"))
         for node in model.graph.node:
             node.input[:] = [name.replace("weight.bias", "built_in") for name in node.input]
-        return real(model.SerializeToString(), supplied)
+        return real(model.SerializeToString(), supplied, frozen)
 
     monkeypatch.setattr(templates, "_with_holes", with_the_bias_built_in)
     with pytest.raises(edge_sdk.EdgeError, match="does not predict as PyTorch does"):

@@ -13,7 +13,9 @@ from device_runtime.errors import EdgeError
 from device_runtime.specs import Feature, Weight
 from exporters.models.step import BoundModel
 from host.packager.rounding import store_narrowly
+from tests.exporters.formats.test_templates import delivered, predicted
 from tests.support.compiling import Lambda, assert_trains_as_pytorch, below, compile_model, normal
+from tests.support.runs import assert_predicts_as, make_run
 
 DTYPES = ("int8", "int4", "float16")
 
@@ -109,6 +111,26 @@ def test_buffers_of_small_integers_keep_their_width():
     buffers = {name: torch.randint(low, high, (64, 64), dtype=dtype) for name, (low, high, dtype) in ranges.items()}
     bundle = assert_trains_as_pytorch(Lambda(forward, first=nn.Linear(4, 64), **buffers), normal(4))
     assert values_in(bundle) == 4 * 64 * 64 and bundle.unpacked_size("train.onnx") < 64 * 64
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["int4", "float16"])
+def test_exports_and_the_promoted_model_have_the_rounded_weights_and_keep_them_narrow(dtype, tmp_path):
+    inputs, (model, _) = {"x": below(40, 5)}, rounded(speller(), dtype)
+    bundle = compile_model(speller(), {"x": Feature(shape=(5,), dtype="int64")}, frozen_dtype=dtype)
+    trained = make_run(tmp_path, model, inputs, bundle=bundle)
+    full_size = sum(each.nbytes for each in model.parameters())
+    for format, name in ("onnx", "model.onnx"), ("executorch", "model.pte"):
+        assert_predicts_as(trained, edge_sdk.export(tmp_path, tmp_path / name, format=format), inputs)
+    assert_predicts_as(
+        trained, edge_sdk.export(tmp_path, tmp_path / "8.onnx", format="onnx", int8=True), inputs, tolerance=0.05
+    )
+    _, promoted = delivered(bundle, trained.state_dict())
+    tokens = inputs["x"](3)
+    np.testing.assert_allclose(predicted(promoted, x=tokens), trained(tokens).detach(), atol=1e-4)
+    assert max(len(promoted), (tmp_path / "model.onnx").stat().st_size) < 0.65 * full_size
+    saved = torch.load(edge_sdk.export(tmp_path, tmp_path / "model.pt", format="pytorch").path)
+    assert all(saved[name].equal(tensor) for name, tensor in trained.state_dict().items())
 
 
 @pytest.mark.slow
