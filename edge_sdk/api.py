@@ -249,6 +249,7 @@ def export(
 ) -> ExportResult:
     """Write the trained model of the folder `run` to `out`, as `onnx`, `executorch`, `pytorch`, `numpy` or `keras`.
 
+    As `peft`, `out` is a folder for the adapter of a model that `peft.get_peft_model` made.
     `best` takes the version that scored best, and not the last. `version` takes any that the run keeps.
     `int8` stores a program's weights in a quarter of the room, and `max_batch` bounds an ExecuTorch one's batch.
     A program applies the trainer's `transforms` as evaluation does, unless you turn that off.

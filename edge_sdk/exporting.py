@@ -1,4 +1,4 @@
-"""One file for inference: `export`'s from a run folder, or `submit`'s from a bundle. No code of the user's is run."""
+"""A model for inference: `export`'s from a run folder, or `submit`'s from a bundle. No code of the user's is run."""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -14,12 +14,14 @@ from device_runtime.bundle.manifest import Slot
 from device_runtime.engines import ENGINES
 from device_runtime.errors import EdgeError, suggest
 from device_runtime.files import write_atomically
+from device_runtime.narrow import frozen_dtype
 from device_runtime.tensors import Tensors, without_loss
 from edge_sdk.results import ExportResult
-from exporters.formats import transforms, weights
+from exporters.formats import adapter, transforms, weights
 from exporters.formats.transforms import Transforms, TransformStep
 from host import figures
 from host.reporting.pipeline import call, without_plugins
+from host.store.names import MODEL
 from host.store.reading import TrainedModel, read_trained, read_version
 
 logger = logging.getLogger(__name__)
@@ -30,6 +32,7 @@ SUFFIXES = {
     "pytorch": (".pt", ".pth"),
     "numpy": (".npz",),
     "keras": (".npz",),
+    "peft": (),
 }
 
 _WORRYING_DRIFT = 0.05
@@ -50,7 +53,10 @@ def export_run(
     kind = _format(wanted, int8=int8, max_batch=max_batch)
     if skip and kind != "keras":
         raise EdgeError(f"skip is for keras, since {kind} holds every layer as PyTorch has it; leave it out")
-    _check_destination(out, kind)
+    if kind == "peft":
+        _check_folder(out)
+    else:
+        _check_destination(out, kind)
     trained = _read(run, best=best, version=version)
     if trained.damage:
         logger.warning(f"In {run}, {trained.damage}")
@@ -58,16 +64,19 @@ def export_run(
     steps = _transforms_of(bundle, trained.job.plugins if trained.job else ())
     included, left_out = (steps, Transforms()) if with_transforms and kind in ENGINES else (Transforms(), steps)
     facts: dict[str, Any] = {}
+    files: dict[Path, bytes] = {}
     metadata: dict[str, str] = {"seeded_noise": trained.seeded_noise} if trained.seeded_noise else {}
     if kind in ENGINES:
         _refuse_plugins(included, run)
-        content, facts = _program(
+        files[out], facts = _program(
             bundle, state, included, metadata, kind, int8=int8, max_batch=max_batch and int(max_batch)
         )
     elif kind == "keras":
-        content = weights.as_keras(without_loss(state), bundle, skip, metadata)
+        files[out] = weights.as_keras(without_loss(state), bundle, skip, metadata)
+    elif kind == "peft":
+        files = {out / name: content for name, content in _adapter(bundle, run).files(state, metadata).items()}
     else:
-        content = (weights.as_pytorch if kind == "pytorch" else weights.as_numpy)(without_loss(state), metadata)
+        files[out] = (weights.as_pytorch if kind == "pytorch" else weights.as_numpy)(without_loss(state), metadata)
     if left_out.pre and with_transforms:
         logger.warning(
             f"A file of weights holds no transforms, so an app must apply: {_in_words(left_out.pre)}. "
@@ -80,11 +89,12 @@ def export_run(
         )
     if kind == "keras" and out.suffix.lower() in (".keras", ".h5"):
         logger.warning(f"{out} is an npz file, whatever its name; open it with numpy.load, not with Keras")
-    write_atomically(out, content)
+    for path, content in files.items():
+        write_atomically(path, content)
     return ExportResult(
         out,
         kind,
-        len(content),
+        sum(map(len, files.values())),
         bundle.manifest.all_classes,
         pre_transforms=_in_words(left_out.pre),
         post_transforms=_in_words(left_out.post),
@@ -171,6 +181,31 @@ def _check_destination(out: Path, kind: str) -> None:
         raise EdgeError(f"{out} exists and is not named like this format, so it was left alone; use a {suffix} name")
     if exists and suffix == ".npz" and weights.is_foreign_npz(out):
         raise EdgeError(f"{out} holds arrays that are not an earlier export, so it was left alone; use another name")
+
+
+def _check_folder(out: Path) -> None:
+    """Refuse a folder of other things. Beside a model's own files, an adapter would be loaded with it ever after."""
+    try:
+        names = {path.name for path in out.iterdir()} if out.exists() else set()
+    except OSError as error:
+        raise EdgeError(f"cannot write an adapter's files into {out}: {error.strerror}; name a new folder") from error
+    if names and not names & {adapter.CONFIG, adapter.WEIGHTS}:
+        raise EdgeError(f"{out} holds files that are not an adapter, so it was left alone; name a new folder")
+
+
+def _adapter(bundle: Bundle, run: Path) -> adapter.Adapter:
+    found = adapter.load(bundle)
+    if found.left_out:
+        logger.warning(
+            f"The adapter lacks {figures.count(len(found.left_out), 'trained tensor')}, such as {found.left_out[0]!r}, "
+            "from outside PEFT's part of the model; for all of it, export --format pytorch"
+        )
+    if dtype := frozen_dtype(bundle.manifest.weights):
+        logger.warning(
+            f"The adapter was trained on a base model that was rounded to {dtype}, so on the original it predicts "
+            f"differently. For the run's own base, load_state_dict from {run / MODEL}, or from --format pytorch"
+        )
+    return found
 
 
 def _program(

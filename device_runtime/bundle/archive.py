@@ -43,6 +43,7 @@ LOCAL = "local.safetensors"
 SELF_TEST = "self_test.json"
 PREDICTION = "predict.json"
 PREDICTION_CONSTANTS = "predict.safetensors"
+ADAPTER = "adapter.json"
 LAYERS = "layers.json"
 TRANSFORMS = "transforms.json"
 DETACHED = FROZEN, WEIGHTS

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from device_runtime.bundle.archive import LAYERS, PREDICTION, PREDICTION_CONSTANTS, Bundle
+from device_runtime.bundle.archive import ADAPTER, LAYERS, PREDICTION, PREDICTION_CONSTANTS, Bundle
 from device_runtime.bundle.manifest import Manifest
 from device_runtime.console import inert_line
 from device_runtime.errors import BundleError, ConfigError
@@ -43,7 +43,7 @@ class ShippingCost:
         manifest, sizes = bundle.manifest, bundle.sizes()
         programs = [each for stage in manifest.stages for each in stage.files.items()]
         own = {file for of, file in programs if of == engine and file in sizes}
-        unread = {LAYERS, PREDICTION, PREDICTION_CONSTANTS, *(file for _, file in programs)} - own
+        unread = {ADAPTER, LAYERS, PREDICTION, PREDICTION_CONSTANTS, *(file for _, file in programs)} - own
         download = sum(size for file, size in sizes.items() if file not in unread)
         return cls(engine, download, sum(map(bundle.unpacked_size, own)), manifest.operators.get(engine, {}))
 

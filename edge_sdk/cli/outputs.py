@@ -55,8 +55,12 @@ def inspect(
 
 def export(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")],
-    kind: Annotated[str, typer.Option("--format", metavar="NAME", help="onnx, executorch, pytorch, numpy or keras.")],
-    out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="Where to write the model.")],
+    kind: Annotated[
+        str, typer.Option("--format", metavar="NAME", help="onnx, executorch, pytorch, numpy, keras or peft.")
+    ],
+    out: Annotated[
+        Path, typer.Option("--out", "-o", metavar="FILE", help="Where to write the model. For peft, a folder.")
+    ],
     best: Annotated[bool, typer.Option("--best", help="The version that scored best, and not the last.")] = False,
     version: Annotated[
         int | None, typer.Option("--version", metavar="N", help="A version that the run keeps, and not the last.")
@@ -120,7 +124,7 @@ def _export_sheet(result: ExportResult) -> Iterator[tuple[str, str | list[str]]]
         yield "Classes", listing(result.classes)
     if sizes := ", ".join(map(str, result.checked_batches)):
         yield "Checked", f"against PyTorch{' on the rounded weights' if result.drift else ''}, in batches of {sizes}"
-    else:
+    elif result.format != "peft":
         written = "arranged for Keras" if result.format == "keras" else "trained"
         yield "Checked", f"every tensor reads back as it was {written}"
     if result.drift:

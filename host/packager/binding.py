@@ -34,6 +34,7 @@ from host.packager import domain, labels, padding, probe
 from host.packager.components import ResolvedConfig
 from host.packager.objectives import NamedLoss, TrainingStep, UsersObjective
 from host.packager.spec import BundleSpec
+from host.packager.tensor_types import refuse_quantised
 
 _LIKELY_LABELS = ("label", "targets", "target", "y")
 """Optional parameters that are for the label if the model then returns a loss, and may otherwise be anything."""
@@ -202,6 +203,7 @@ def _check_copyable(model: nn.Module) -> None:
 
 def _own_copy(model: nn.Module) -> nn.Module:
     """Copy the model onto the CPU, in float32."""
+    refuse_quantised(model)
     own = copy_module(model).cpu().float()
     for layer in own.modules():
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag):

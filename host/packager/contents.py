@@ -31,7 +31,7 @@ from exporters.tracing.step import (
     trace_gradient,
     trace_training,
 )
-from host.packager import budget, domain, dp_sgd, forward, lengths, probe
+from host.packager import adapters, budget, domain, dp_sgd, forward, lengths, probe
 from host.packager.programs import Programs
 from host.packager.spec import Analysis, BundleSpec
 from host.packager.totals import Totals
@@ -119,6 +119,7 @@ def _describe(
     files = {archive.TRAIN_CONFIG: json.dumps(spec.train_config, indent=2).encode()}
     files |= {file: tensors.encode(arrays) for file, arrays in _arrays(network, manifest).items()}
     files |= transforms.store(spec.train_config, spec.components)
+    files |= adapters.describe(network, changing)
     return manifest, files | store_layers(analysis.layers)
 
 
