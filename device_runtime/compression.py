@@ -12,6 +12,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from device_runtime.randomness import Randomness
+from device_runtime.rows import Rows, indices_key, rows_of
 from device_runtime.schema import Amount, Schema
 from device_runtime.specs import Weight
 from device_runtime.tensors import Array, Tensors, VectorLayout
@@ -190,48 +191,65 @@ class Codec:
 
     The shared weights are encoded as one vector. Buffers travel as they are: they are few, and a rounding error that is
     small beside one channel's variance can be all of another's. With no encoding, every tensor passes through unread.
+
+    An update's tables are not rounded either. They travel `by_row`, or whole if that is no larger.
     """
 
-    def __init__(self, weights: Iterable[Weight], kind: Upload | None, fraction: float | None = None) -> None:
+    def __init__(
+        self, weights: Iterable[Weight], kind: Upload | None, fraction: float | None = None, *, by_row: bool = False
+    ) -> None:
         specs = list(weights)
-        self._kind = kind
-        self.layout = VectorLayout({spec.name: spec.shape for spec in specs if kind and spec.kind == "shared"})
+        self._kind, self._tables = kind, {spec.name: spec.shape for spec in specs if by_row and spec.by_row}
+        encoded = (spec for spec in specs if kind and spec.kind == "shared" and spec.name not in self._tables)
+        self.layout = VectorLayout({spec.name: spec.shape for spec in encoded})
         self._plain = {spec.name: Part(spec.dtype, spec.shape) for spec in specs if spec.name not in self.layout.shapes}
-        self.encoding = _encoding(kind, self.layout, fraction)
+        self.encoding = _encoding(kind, self.layout, fraction) if self.layout.size or not self._tables else None
         self.parts = {**self._plain, **(self.encoding.parts if self.encoding else {})}
         self.elements = sum(math.prod(spec.shape) for spec in specs)
         self.payload_bytes = sum(np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape in self.parts.values())
+        """The size of a payload whose tables are whole, which is the most that one can have."""
 
     @classmethod
     def of_uploads(cls, manifest: "Manifest") -> Self:
         weights, asked = manifest.uploads, manifest.compression
-        return cls(weights, asked.upload, asked.fraction) if asked else cls(weights, None)
+        return cls(weights, asked.upload if asked else None, asked.fraction if asked else None, by_row=True)
 
     @classmethod
     def of_downloads(cls, manifest: "Manifest") -> Self:
         weights, asked = (spec for spec in manifest.weights if spec.is_downloaded), manifest.compression
         return cls(weights, asked.download if asked else None)
 
+    def bytes_of(self, update: Tensors) -> int:
+        """Return the size of the payload of an update whose tables are by row."""
+        wholes = ((4 * math.prod(shape), rows_of(update, name)) for name, shape in self._tables.items())
+        return self.payload_bytes - sum(max(whole - rows.nbytes, 0) for whole, rows in wholes if rows)
+
     def encode(self, tensors: Tensors, randomness: Randomness | None = None) -> Tensors:
-        if not self.encoding:
+        if not self.encoding and not self._tables:
             return tensors
-        parts = self.encoding.encode(self.layout.join(tensors), randomness or Randomness())
-        return parts | {name: tensors[name] for name in self._plain}
+        payload = {name: tensors[name] for name in self._plain}
+        for name, shape in self._tables.items():
+            rows = rows_of(tensors, name) or Rows.of(tensors[name])
+            payload |= rows.named(name) if rows.nbytes < 4 * math.prod(shape) else {name: rows.whole(shape)}
+        if not self.encoding:
+            return payload
+        return self.encoding.encode(self.layout.join(tensors), randomness or Randomness()) | payload
 
     def decode(self, payload: Tensors) -> Tensors:
-        """Return the payload's tensors, or raise Malformed. The caller must check that they are finite."""
+        """Return the payload's tensors, or raise Malformed. The caller must check the values, and any table's rows."""
         if not self.encoding:
             return payload
         self._check(payload)
-        return self.layout.split(self.encoding.decode(payload)) | {name: payload[name] for name in self._plain}
+        plain = {name: array for name, array in payload.items() if name not in self.encoding.parts}
+        return self.layout.split(self.encoding.decode(payload)) | plain
 
     def _check(self, payload: Tensors) -> None:
         if missing := self.parts.keys() - payload.keys():
             raise Malformed(f"lacks {min(missing)!r}, which this job's {self._kind} encoding has")
-        if strays := payload.keys() - self.parts.keys():
+        if strays := payload.keys() - self.parts.keys() - set(map(indices_key, self._tables)):
             raise Malformed(f"has {min(strays)!r:.80}, which is no part of this job's {self._kind} encoding")
         for name, (dtype, shape) in self.parts.items():
-            if (part := payload[name]).dtype != dtype or part.shape != shape:
+            if name not in self._tables and ((part := payload[name]).dtype != dtype or part.shape != shape):
                 raise Malformed(f"has {name!r} as {part.dtype} {list(part.shape)}, not {dtype} {list(shape)}")
 
 

@@ -109,6 +109,8 @@ class Weight(Schema):
     """Whether the tensor is a variance, which noise must not push below zero."""
     local: bool = Field(False, exclude_if=lambda local: not local)
     """Whether each device keeps its own from task to task. It changes as its kind does, but is never sent."""
+    by_row: bool = Field(False, exclude_if=lambda by_row: not by_row)
+    """Whether it is an embedding table, of which only the rows that have changed need travel."""
     stored_as: NarrowDType | Literal["int4"] | None = Field(None, exclude_if=_is_absent)
     """The type of a frozen tensor's codes, if the bundle holds those and not the tensor itself."""
     group: PositiveInt | None = Field(None, exclude_if=_is_absent)

@@ -64,6 +64,8 @@ class Slot(Schema):
     """Only a total may be `float64`, and only a weight narrow. No stage gets a `bool`, which some engines lack."""
     initial: float = 0.0
     """What a state input is filled with when a task starts. A random one takes fresh draws from [0, 1) every step."""
+    table: str | None = Field(None, exclude_if=lambda table: table is None)
+    """The weight of which this holds only the touched rows or, if it is an activation, the indices to look up."""
 
     @model_validator(mode="after")
     def _type_suits_role(self) -> Self:
@@ -128,7 +130,7 @@ class Program(Schema):
         for stage in self.stages:
             for slot in (*stage.inputs, *stage.outputs):
                 is_made = slot.role not in ("weight", "state", "feature", "label", "hyperparameter", "random")
-                known = {BATCH, *self.lengths, *([ANY] if is_made else [])}
+                known = {BATCH, *self.lengths, *([ANY] if is_made or slot.table else [])}
                 if unknown := [size for size in slot.shape if isinstance(size, str) and size not in known]:
                     raise ValueError(f"the {slot.role} {slot.name!r:.60} cannot have the size {unknown[0]!r:.60}")
         return self
@@ -144,6 +146,14 @@ class Program(Schema):
             given.update(slot.key for slot in stage.outputs)
         return self
 
+    @model_validator(mode="after")
+    def _tables_are_weights(self) -> Self:
+        slots = [slot for stage in self.stages for slot in (*stage.inputs, *stage.outputs) if slot.table]
+        weights = {slot.name for slot in self.inputs if slot.role == "weight" and slot.table}
+        if any(slot.table not in weights or (slot.role == "weight" and slot.name != slot.table) for slot in slots):
+            raise ValueError("a slot's table must be a weight that the program holds by row")
+        return self
+
     @property
     def engines(self) -> tuple[str, ...]:
         return tuple(self.stages[0].files)
@@ -151,7 +161,7 @@ class Program(Schema):
     @property
     def is_cut(self) -> bool:
         """Whether the packager cut it into stages to save memory, which an engine must then not keep between them."""
-        return any(slot.role == "activation" for stage in self.stages for slot in stage.outputs)
+        return any(slot.role == "activation" and not slot.table for stage in self.stages for slot in stage.outputs)
 
     @property
     def inputs(self) -> tuple[Slot, ...]:

@@ -17,6 +17,7 @@ from device_runtime.client.transport import HostUnavailable
 from device_runtime.errors import BundleError, EdgeError
 from device_runtime.files import write_atomically
 from device_runtime.protocol.messages import Blob
+from device_runtime.protocol.patch import patched
 
 Download = Callable[[Blob, int], Generator[bytes, None, None]]
 """A function that yields a blob's bytes from an offset on."""
@@ -81,9 +82,26 @@ class BlobCache:
             raise HostUnavailable(f"{what} arrived damaged")
         raise BundleError(f"what the host serves as {what} does not match its hash, {blob.sha256}; tell its operator")
 
-    def note(self, blob: Blob) -> Path:
+    def patch(self, blob: Blob, old: bytes | memoryview, patch: bytes) -> None:
+        """Make the blob from an `old` one. If that fails or gives other bytes, `fetch` will download the whole."""
+        self.bytes_down += len(patch)
+        part = self._folder / f"{blob.sha256}.patched"
+        with suppress(OSError, ValueError):
+            with part.open("wb") as file:
+                file.writelines(patched(old, patch))
+            if holds(part, blob):
+                part.replace(self._folder / blob.sha256)
+        part.unlink(missing_ok=True)
+
+    def read(self, sha256: str) -> bytes | None:
+        """Return the bytes under a hash, unverified, if there are any."""
+        with suppress(OSError):
+            return (self._folder / sha256).read_bytes() if _BLOB_FILE.fullmatch(sha256) else None
+        return None
+
+    def note(self, blob: Blob, subject: str = "note") -> Path:
         """Return the path of a small file about `blob`, which is deleted with it."""
-        return self._folder / f"{blob.sha256}.note"
+        return self._folder / f"{blob.sha256}.{subject}"
 
     def mark_loaded(self, hashes: set[str]) -> None:
         """Keep the files of a bundle that has been loaded, in place of those of the last one."""

@@ -150,6 +150,14 @@ class HostClient:
                 yield chunk[max(start - position, 0) :]
                 position += len(chunk)
 
+    def patch(self, credential: str, blob: Blob, held: str) -> bytes | None:
+        """Return the patch to `blob` from the weights with the hash `held`, or None if none comes."""
+        path, headers = self._path(routes.PATCH, sha256=blob.sha256, held=held), self._device_headers(credential)
+        with suppress(HostUnavailable), self._transport.request("GET", path, headers) as answer:
+            content = answer.read(blob.size)
+            return content if answer.status == 200 else None
+        return None
+
     def close(self) -> None:
         self._transport.close()
 

@@ -308,7 +308,8 @@ class DeviceLoop:
         return True
 
     def _fetch(self, host: HostClient, version: int, blob: Blob, *, is_newest: bool = True) -> Tensors:
-        weights = self._runtime.weights(blob, partial(host.download, self._membership.credential))
+        credential = self._membership.credential
+        weights = self._runtime.weights(blob, partial(host.download, credential), partial(host.patch, credential))
         if self._keeps_model and is_newest:
             parts = self._runtime.parts
             cached = CachedModel(version=version, bundle=parts.bundle, detached=parts.detached, weights=blob)

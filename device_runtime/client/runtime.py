@@ -6,7 +6,7 @@ A download is used only once it has matched its hash, and a program only once it
 import math
 import platform
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,6 +36,9 @@ from device_runtime.protocol.messages import Blob, BundleParts, Enrolment, Enrol
 from device_runtime.tensors import Tensors
 
 _ROOM_FOR_METADATA = 1 << 20
+
+GetPatch = Callable[[Blob, str], bytes | None]
+"""A function that asks the host for the patch to a version from the weights with a given hash."""
 
 
 @dataclass(frozen=True)
@@ -161,7 +164,7 @@ class JobRuntime:
                 _self_test_once(self._loaded.model, self._cache.note(self._loaded.parts.bundle))
                 self._loaded.has_passed_self_test = True
 
-    def weights(self, blob: Blob, download: Download) -> Tensors:
+    def weights(self, blob: Blob, download: Download, get_patch: GetPatch = lambda *_: None) -> Tensors:
         """Return a version's weights, and download them first if need be."""
         assert self._loaded
         bundle = self._loaded.model.bundle
@@ -171,6 +174,8 @@ class JobRuntime:
             if blob.sha256 not in self._versions:
                 while len(self._versions) >= self._versions_kept:
                     del self._versions[next(iter(self._versions))]
+                if any(spec.by_row for spec in bundle.manifest.weights):
+                    self._patch_to(blob, get_patch)
                 self._cache.keep_only({*self._loaded.parts.hashes, blob.sha256})
                 limit = bundle.unpacked_size(WEIGHTS) + _ROOM_FOR_METADATA
                 path = self._cache.fetch(blob, download, what="the weights", limit=limit)
@@ -180,6 +185,20 @@ class JobRuntime:
                 except ValueError as error:
                     raise BundleError(f"the host's weights are unreadable ({error}); tell its operator") from error
             return self._versions[blob.sha256]
+
+    def _patch_to(self, blob: Blob, get_patch: GetPatch) -> None:
+        """Try to make a version from the one that was last fetched, or else from the bundle's own weights."""
+        bundle, note, held = self.model.bundle, self._cache.note(self.parts.bundle, "weights"), ""
+        with suppress(OSError, UnicodeError):
+            held = note.read_text("ascii")
+        if not self._cache.has(blob):
+            old: bytes | memoryview | None = self._cache.read(held)
+            if old is None:
+                old, held = bundle.read(WEIGHTS), bundle.manifest.files[WEIGHTS]
+            if len(old) == blob.size and (patch := get_patch(blob, held)):
+                self._cache.patch(blob, old, patch)
+        with suppress(OSError):  # Without the note, the next patch is only larger.
+            note.write_text(blob.sha256)
 
     def why_idle(self, data: DataSource) -> Idle | None:
         """Return why `data` gives a device no place in a round. It runs no component, so it waits for no task."""

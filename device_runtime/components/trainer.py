@@ -19,6 +19,8 @@ from device_runtime.bundle.planning import DEFAULT_LR, scheduled_rate
 from device_runtime.config import ComponentResolver, TrainConfig
 from device_runtime.config.arguments import flag, number, whole_number, wrong
 from device_runtime.config.resolver import has_method, no_executor
+from device_runtime.engines.compiled import CompiledTraining
+from device_runtime.engines.interface import TrainingRun
 from device_runtime.errors import ConfigError, suggest
 from device_runtime.failures import TaskFailed, failure_of, stop_if_aborted
 from device_runtime.interfaces import (
@@ -37,7 +39,13 @@ from device_runtime.interfaces import (
 )
 from device_runtime.protocol.messages import Cause
 from device_runtime.ragged import all_values
-from device_runtime.tensors import Array
+from device_runtime.tensors import Array, Tensors
+
+TAKES_ROWS = "takes_rows"
+"""The key of a task's context under which the pipeline says that no component of the app's will see the update.
+
+Its tables may then be given by row. Any other reader gets whole tensors.
+"""
 
 
 @dataclass(frozen=True)
@@ -141,9 +149,8 @@ class DLTrainer(Executor):
             raise too_few_examples(model.manifest, dataset.size())
         if not has_labels:
             raise no_labels(model.manifest)
-        trained = training.weights()
         names = [weight.name for weight in model.manifest.weights if weight.is_uploaded]
-        update = {name: _change(received[name], trained[name]) for name in names}
+        update = _update(training, received, names, by_row=ctx.get(TAKES_ROWS, False))
         parameters = [weight for weight in model.manifest.weights if weight.kind == "shared"]
         # An update of zeros is no fault where the model has local parameters, which may be all that moved.
         if has_loss and not any(weight.local for weight in parameters):
@@ -219,6 +226,17 @@ def _reading_data() -> Iterator[None]:
         yield
     except Exception as error:
         raise TaskFailed(*failure_of(error, Cause.BAD_DATA)) from error
+
+
+def _update(training: TrainingRun, received: Tensors, names: Sequence[str], *, by_row: bool) -> Tensors:
+    if not (by_row and isinstance(training, CompiledTraining)):
+        trained = training.weights()
+        return {name: _change(received[name], trained[name]) for name in names}
+    trained = training.weights_beside_tables()
+    update = {name: _change(received[name], trained[name]) for name in names if name in trained}
+    for name, table in training.tables.items():
+        update |= table.change().named(name)
+    return update
 
 
 def _change(old: Array, new: Array) -> Array:

@@ -15,6 +15,7 @@ from device_runtime.bundle.manifest import CARRIED, Lengths, Program, Slot, Spli
 from device_runtime.engines import ENGINES, import_engine
 from device_runtime.engines.interface import NO_PREDICTIONS, Draws, InferenceSession, StepOutput
 from device_runtime.engines.self_test import Stream
+from device_runtime.engines.tables import TouchedRows
 from device_runtime.errors import BundleError, DataError
 from device_runtime.interfaces import Batch, by_name, rows_in
 from device_runtime.machine import usable_cores
@@ -48,10 +49,15 @@ class LoadedProgram:
         self._optimizer = self._stages.pop() if program.accumulation_steps > 1 else None
         self._per_task: list[tuple[int, _Input]] = []
         self._per_batch: list[tuple[int, _Input]] = []
+        self._tables: dict[str, dict[int, Slot]] = {}
         for slot in program.inputs:
+            if slot.table:
+                self._tables.setdefault(slot.table, {})[places[slot.key]] = slot
+                continue
             group = self._per_batch if slot.role in ("feature", "label", "random") else self._per_task
             group.append((places[slot.key], _Input(slot)))
-        self.trained = {slot.name: (places[slot.key], slot) for slot in program.outputs if slot.role == "weight"}
+        whole = (slot for slot in program.outputs if slot.role == "weight" and not slot.table)
+        self.trained = {slot.name: (places[slot.key], slot) for slot in whole}
 
     def start(self, weights: Tensors, lr: float = 0.0) -> list[Any]:
         """Return a task's list of values, in which those that change with every batch are still empty."""
@@ -65,9 +71,13 @@ class LoadedProgram:
                 slots[index] = np.array({"lr": lr}[slot.name], slot.dtype)
         return slots
 
-    def call(self, slots: list[Any], batch: Batch, draws: Draws) -> StepOutput:
+    def start_tables(self, weights: Tensors, slots: list[Any]) -> dict[str, TouchedRows]:
+        """Return the tables that the program trains by row, of which `slots` then holds no row yet."""
+        return {name: TouchedRows(name, weights[name], holders, slots) for name, holders in self._tables.items()}
+
+    def call(self, slots: list[Any], batch: Batch, draws: Draws, tables: Mapping[str, TouchedRows] = {}) -> StepOutput:
         self.fill(slots, batch, draws)
-        return _outcome(self.run(slots))
+        return _outcome(self.run(slots, tables))
 
     def fill(self, slots: list[Any], batch: Batch, draws: Draws) -> None:
         """Put a batch, and fresh random draws, into `slots`."""
@@ -89,11 +99,13 @@ class LoadedProgram:
             if slot.role == role:
                 slots[index] = fitted(arrays.get(slot.name), slot, rows, lengths)
 
-    def run(self, slots: list[Any]) -> Outputs:
+    def run(self, slots: list[Any], tables: Mapping[str, TouchedRows] = {}) -> Outputs:
         """Run the stages in turn, and carry the new weights and state over into `slots`."""
         outputs: Outputs = {}
         for stage in self._stages:
             stage.run(slots, outputs)
+            for place, table in stage.lookups:
+                slots[place] = tables[table].places_of(slots[place])
             if self._release:
                 self._release()
         return outputs
@@ -122,6 +134,7 @@ class _LoadedStage:
         self._reads = [places[slot.key] for slot in stage.inputs]
         self._writes = [(index, places[slot.key]) for index, slot in outputs if slot.role in _PASSED]
         self._gives = [(index, slot.key) for index, slot in outputs if slot.role not in _PASSED]
+        self.lookups = [(places[x.key], x.table) for x in stage.outputs if x.table and x.role == "activation"]
         activations = (slot.key for slot in (*stage.inputs, *stage.outputs) if slot.role == "activation")
         self._drops = [places[key] for key in activations if last_uses[key] is stage]
 
@@ -281,12 +294,13 @@ class CompiledTraining:
     def __init__(self, program: LoadedProgram, start: Tensors, slots: list[Any], draws: Draws) -> None:
         self._program, self._start, self._slots, self._draws = program, start, slots, draws
         self.accumulated = 0
+        self.tables = program.start_tables(start, slots)
 
     def step(self, batch: Batch) -> StepOutput | None:
         """Train on up to `max_batch` rows. A batch under `min_batch` is skipped, and gives None."""
         if rows_in(batch) < self._program.spec.min_batch:
             return None
-        outcome = self._program.call(self._slots, batch, self._draws)
+        outcome = self._program.call(self._slots, batch, self._draws, self.tables)
         self.accumulated += 1
         if self.accumulated == self._program.spec.accumulation_steps:
             self.flush()
@@ -300,14 +314,22 @@ class CompiledTraining:
 
     def rewind(self, names: Iterable[str]) -> None:
         """Put the named tensors back as they were when the task began."""
-        for name in self._program.trained.keys() & names:
-            place, slot = self._program.trained[name]
-            self._slots[place] = fitted(self._start[name], slot, 0)
+        for name in names:
+            if name in self.tables:
+                self.tables[name].rewind()
+            elif name in self._program.trained:
+                place, slot = self._program.trained[name]
+                self._slots[place] = fitted(self._start[name], slot, 0)
 
     def weights(self) -> Tensors:
         """Flush, and return every tensor that is not frozen."""
+        return self.weights_beside_tables() | {name: table.whole() for name, table in self.tables.items()}
+
+    def weights_beside_tables(self) -> Tensors:
+        """Do as `weights` does, but leave out `tables`, each of which it would have to copy whole."""
         self.flush()
-        return self._program.weights(self._slots, self._start)
+        weights = self._program.weights(self._slots, self._start)
+        return {name: tensor for name, tensor in weights.items() if name not in self.tables}
 
 
 class SplitTraining:

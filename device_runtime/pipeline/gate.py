@@ -17,6 +17,7 @@ from device_runtime.interfaces import DXO, DataKind, MetaKey
 from device_runtime.metrics.scorecard import Scorecard
 from device_runtime.privacy.guarantee import Guarantee
 from device_runtime.protocol.messages import Cause, Report
+from device_runtime.rows import rows_of
 from device_runtime.tensors import Tensors, is_finite
 
 MAX_STATS = 64
@@ -28,9 +29,10 @@ _MOST_LISTED = 12
 class Gate:
     def __init__(self, manifest: Manifest) -> None:
         self._shapes = {weight.name: weight.shape for weight in manifest.uploads}
+        self._tables = {weight.name for weight in manifest.uploads if weight.by_row and not manifest.privacy}
 
     def tensors(self, output: DXO) -> Tensors:
-        """Return exactly the manifest's uploaded tensors, as finite float32."""
+        """Return exactly the manifest's uploaded tensors, as finite float32. A table may stay in its form by row."""
         if output.kind != DataKind.WEIGHT_DIFF:
             raise BadOutput(f"the update is of kind {output.kind}; give WEIGHT_DIFF, the new weights minus the old")
         tensors = {}
@@ -38,7 +40,9 @@ class Gate:
             if name not in output.data:
                 raise BadOutput(f"the update has no {name}; give zeros for a tensor that should not move")
             tensors[name] = tensor = np.asarray(output.data[name], np.float32)
-            if tensor.shape != shape:
+            if name in self._tables and (rows := rows_of(output.data, name)) and not rows.misfit(shape):
+                tensors |= rows.named(name)
+            elif tensor.shape != shape:
                 raise BadOutput(f"the update of {name} has shape {tensor.shape}, not {shape}")
             if not is_finite(tensor):
                 problem = f"the update of {name} holds NaN or infinity; a lower learning rate may help"
@@ -106,6 +110,8 @@ class Disclosure(NamedTuple):
         uploaded = [weight for weight in self.manifest.weights if weight.is_uploaded]
         size = sum(math.prod(weight.shape) for weight in uploaded if weight.kind == "shared")
         yield f"in each round, how training here changed the model's {size:,} shared weights"
+        if tables := [weight.name for weight in uploaded if weight.by_row]:
+            yield f"with them, which rows the examples look up in these tables: {_listed(tables)}"
         if buffers := [weight.name for weight in uploaded if weight.kind == "buffer"]:
             yield f"with them, these buffers, which the model fills from the examples: {_listed(buffers)}"
         if self.sends_noised_loss:

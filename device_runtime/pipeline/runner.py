@@ -22,7 +22,8 @@ from device_runtime.bundle.manifest import Manifest
 from device_runtime.components import DLTrainer, components_of, find_trainer
 from device_runtime.components.dp_sgd import DPSGDTrainer
 from device_runtime.components.evaluator import Evaluator
-from device_runtime.components.stats import gathers_stats
+from device_runtime.components.stats import StatsKeeper, gathers_stats
+from device_runtime.components.trainer import TAKES_ROWS
 from device_runtime.compression import Codec
 from device_runtime.data.device_data import with_own_lengths
 from device_runtime.data.examples import fit_feature, fit_label
@@ -133,6 +134,8 @@ class Pipeline:
                 model.manifest.private_scores,
                 is_emulated=policy is None,
             )
+        readers = (self._executors["train"], *self._out_filters, *(config.event_handlers or ()))
+        self._takes_rows = not self._release and all(type(each) in (DLTrainer, StatsKeeper) for each in readers)
         self._budget = DeviceBudget(guarantee, self._release.local if self._release else (), policy, floors)
 
     @property
@@ -236,6 +239,7 @@ class Pipeline:
                 ContextKey.TASK_ID: task.ticket,
                 ContextKey.TASK_NAME: task.kind,
                 ContextKey.EXECUTOR: self._executors[task.kind],
+                TAKES_ROWS: self._takes_rows,
             }
         )
 

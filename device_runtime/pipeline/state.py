@@ -10,6 +10,7 @@ from pydantic import Field
 
 from device_runtime.bundle.archive import Bundle
 from device_runtime.compression import Codec, TopKSparse
+from device_runtime.engines.compiled import CompiledTraining
 from device_runtime.engines.interface import Draws, Model, SplitTrainingRun, StepOutput, TrainingRun
 from device_runtime.failures import TaskFailed
 from device_runtime.interfaces import DXO, Batch
@@ -97,7 +98,8 @@ class ModelWithLocalTensors:
     def finish(self) -> None:
         """Take the local tensors from the executor's last training run. Call this once the executor has returned."""
         if self._latest:
-            weights = self._latest.weights()
+            run = self._latest
+            weights = run.weights_beside_tables() if isinstance(run, CompiledTraining) else run.weights()
             self._trained = {name: weights[name].copy() for name in self._local}
 
     def kept_in(self, state: DeviceState) -> DeviceState:

@@ -136,6 +136,9 @@ NEWEST = f"{JOB}/newest"
 BLOB = f"{JOB}/blobs/{{sha256}}"
 """GET the bundle or a version's weights, whole or by `Range`."""
 
+PATCH = f"{BLOB}/since/{{held}}"
+"""GET a patch from the weights with the hash `held` to a version's. On any refusal, get the whole blob instead."""
+
 UPLOAD = f"{JOB}/reports/{{ticket}}"
 """PUT the bytes of `pack_upload`, for an `Acknowledgement`."""
 

@@ -152,7 +152,8 @@ def _secure(job: Job, federation: Federation, manifest: Manifest, seeds: Seeds) 
 def _folding(server_update: ServerUpdate, secure: EmulatedSecAgg | None) -> Folding:
     if secure:
         return GridSum(encoding=secure.encoding)
-    return server_update.accumulator if isinstance(server_update.accumulator, Mean) else CollectUpdates()
+    accumulator = server_update.accumulator
+    return accumulator if isinstance(accumulator, Mean) else CollectUpdates(server_update.layout)
 
 
 def _stack(job: Job, cohort: int) -> Stack:

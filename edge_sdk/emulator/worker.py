@@ -31,7 +31,7 @@ from edge_sdk.emulator.tree import Branch, ClientWorker, Stack
 from edge_sdk.job import Job
 from edge_sdk.job.settings import Plugin
 from edge_sdk.job.user_code import load_plugins
-from host.aggregation.layout import VECTOR, InvalidUpdate, Norms, Validator, end_to_end
+from host.aggregation.layout import VECTOR, InvalidUpdate, Norms, UpdateLayout, Validator
 from host.aggregation.mean import Contribution
 from host.aggregation.outliers import ScreenedMean
 from host.records import Traffic
@@ -52,14 +52,17 @@ class Folding(Protocol):
     def merge(self, left: Any, right: Any) -> Any: ...
 
 
+@dataclass(frozen=True)
 class CollectUpdates:
     """Sums nothing, for an aggregator that needs every update. Workers may share no disk, so they send theirs back.
 
     Each update becomes one vector, which is quick to send and shares no memory with its device.
     """
 
+    layout: UpdateLayout
+
     def fold(self, contributions: Iterable[Contribution]) -> list[Contribution]:
-        return [({VECTOR: end_to_end(update)}, examples, scale) for update, examples, scale in contributions]
+        return [({VECTOR: self.layout.vector(update)}, examples, scale) for update, examples, scale in contributions]
 
     def merge(self, left: list[Contribution], right: list[Contribution]) -> list[Contribution]:
         return left + right
@@ -161,7 +164,7 @@ class DeviceWorker:
         if setup.holds_back_by_row:
             model.manifest = model.manifest.replace(holdout_by="row")
         self._pipeline = Pipeline(model, load_plugins(setup.plugins))
-        self._validator = Validator(bundle.manifest.uploads)
+        self._validator, self._layout = Validator(bundle.manifest.uploads), UpdateLayout(bundle.manifest.uploads)
         self._up, self._down = Codec.of_uploads(bundle.manifest), Codec.of_downloads(bundle.manifest)
         self._new_state = DeviceState()
         self._data = DataCache(setup.population.examples) if setup.use_caching else setup.population
@@ -193,7 +196,7 @@ class DeviceWorker:
                 result = result._replace(sizing=(worker, Traffic.of_client(self._down, self._up if update else None)))
             results.append(result)
             if norms:
-                yield (update, result.report.examples, client.scale), norms
+                yield (self._layout.by_row(update), result.report.examples, client.scale), norms
             del update  # Before the next device trains, so that it finds this memory free and in the cache.
 
     def _play(self, client: ClientTask, weights: Tensors) -> tuple[ClientResult, Tensors, Norms | None]:

@@ -443,6 +443,8 @@ def cast(x: Value, dtype: DType) -> Value:
         return x
     if x.op == "widen" and dtype == "float32":  # Small integers need not pass through int64.
         return widen(*x.args)
+    if x.op == "expand":
+        return expand(cast(x.args[0], dtype), x.shape)
     return constant(x.attrs["data"], dtype) if x.op == "constant" else _broadcast("cast", [x], dtype)
 
 

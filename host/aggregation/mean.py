@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from device_runtime.rows import Rows, indices_in, rows_of, values_in
 from device_runtime.tensors import Tensors
 from host.aggregation.layout import UpdateLayout, bounded
 
@@ -75,15 +76,12 @@ class Mean:
     def merge(self, left: PartialSum, right: PartialSum) -> PartialSum:
         if not left.weight:
             return right
-        for name, total in right.totals.items():
-            left.totals[name] += total
-        left.weight += right.weight
-        return left
+        return _added(left, right.totals, right.weight, 1)
 
     def finish(self, partial: PartialSum) -> Tensors:
         """Return the mean update Δ, in float64. It is empty if the total weight is zero."""
         weight = max(partial.weight, self.least_weight)
-        return {name: total / weight for name, total in partial.totals.items()}
+        return partial.totals | {name: total / weight for name, total in values_in(partial.totals).items()}
 
     def weight_of(self, examples: int | None) -> int:
         """Return n_k."""
@@ -93,9 +91,13 @@ class Mean:
 def _added(partial: PartialSum, update: Tensors, weight: int, factor: float) -> PartialSum:
     """Add `factor` times `update` to the totals, and `weight` to their weight."""
     if not partial.weight:
-        totals = {name: np.array(diff, np.float64, order="C") for name, diff in update.items()}
-        return _scaled(PartialSum(totals, weight), factor)
-    for name, diff in update.items():
+        indices = {name: array.copy() for name, array in indices_in(update).items()}
+        totals = {name: np.array(diff, np.float64, order="C") for name, diff in values_in(update).items()}
+        return _scaled(PartialSum(indices | totals, weight), factor)
+    for name, diff in values_in(update).items():
+        if (so_far := rows_of(partial.totals, name)) and (rows := rows_of(update, name)):
+            partial.totals |= so_far.plus(Rows(rows.indices, diff * np.float64(factor))).named(name)
+            continue
         total = partial.totals[name]
         if factor == 1:
             total += diff
@@ -111,6 +113,6 @@ def _added(partial: PartialSum, update: Tensors, weight: int, factor: float) -> 
 
 def _scaled(partial: PartialSum, factor: float) -> PartialSum:
     if factor != 1:
-        for total in partial.totals.values():
+        for total in values_in(partial.totals).values():
             total *= factor
     return partial

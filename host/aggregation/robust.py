@@ -24,7 +24,7 @@ import numpy as np
 from device_runtime.config.plugins import Components, PluginFailed, build_own, calling
 from device_runtime.errors import EdgeError, TemporaryError
 from device_runtime.tensors import Array, Tensors, is_finite
-from host.aggregation.layout import VECTOR, UpdateLayout, bounded, end_to_end
+from host.aggregation.layout import VECTOR, UpdateLayout, bounded
 from host.aggregation.mean import Contribution
 from host.settings import AGGREGATORS, AggregatorSettings
 
@@ -225,7 +225,7 @@ class SpoolingAccumulator:
 
     def add(self, spool: UpdateSpool, update: Tensors, examples: int | None, scale: float = 1.0) -> UpdateSpool:
         """Append a validated update. `examples` is only the device's word, so it counts for nothing."""
-        row = bounded({VECTOR: end_to_end(update)}, self.clip_norm, self.buffer_layout)[VECTOR]
+        row = bounded({VECTOR: self.layout.vector(update)}, self.clip_norm, self.buffer_layout)[VECTOR]
         spool.append(row if scale == 1 else scale * row)
         return spool
 

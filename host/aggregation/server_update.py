@@ -28,11 +28,12 @@ from device_runtime.config.plugins import Components
 from device_runtime.errors import EdgeError
 from device_runtime.privacy.guarantee import Guarantee
 from device_runtime.randomness import Randomness
+from device_runtime.rows import rows_of
 from device_runtime.specs import Weight
 from device_runtime.tensors import Tensors, is_finite
 from host.aggregation.layout import UpdateLayout
 from host.aggregation.mean import Mean, PartialSum
-from host.aggregation.optimizers import ServerOptimizer, optimizer_for
+from host.aggregation.optimizers import SGD, ServerOptimizer, optimizer_for
 from host.aggregation.outliers import GroupedSum, Outliers, ScreenedMean
 from host.aggregation.robust import SpoolingAccumulator, UpdateSpool, aggregator_for
 from host.settings import Federation
@@ -144,19 +145,31 @@ class ServerUpdate:
         for spec in self.specs:
             if (name := spec.name) not in update:
                 continue
-            change = update[name]
+            change, rows = update[name], rows_of(update, name)
+            if rows and not self._steps_by_row:
+                change, rows = rows.whole(spec.shape), None
+            weight = weights[name][rows.indices] if rows else weights[name]
             # A buffer is a statistic and its update is no gradient: momentum would carry a variance past zero.
             if spec.kind == "shared":
-                before = by_tensor.get(name) or self.optimizer.init(weights[name])
-                change, by_tensor[name] = self.optimizer.step(weights[name], change, before, lr)
-            tensor = np.add(weights[name], change, out=np.empty(spec.shape, spec.dtype))  # This is w + Δ.
+                before = by_tensor.get(name) or self.optimizer.init(weight)
+                change, by_tensor[name] = self.optimizer.step(weight, change, before, lr)
+            tensor = np.add(weight, change, out=np.empty(weight.shape, spec.dtype))  # This is w + Δ.
             if not all(map(is_finite, (tensor, *by_tensor[name].values()))):
                 raise Diverged(
                     f"this round would take {name!r} to infinity, so it was not saved; "
                     f"lower federation.server_optimizer.lr or the trainer's lr. {IF_HOSTILE}"
                 )
-            moved[name] = np.maximum(tensor, 0, out=tensor) if spec.non_negative else tensor
+            if rows:
+                moved[name] = weights[name].copy()
+                moved[name][rows.indices] = tensor
+            else:
+                moved[name] = np.maximum(tensor, 0, out=tensor) if spec.non_negative else tensor
         return moved, others | _packed(by_tensor)
+
+    @property
+    def _steps_by_row(self) -> bool:
+        """Whether a row that no device has changed stays as it is. Momentum and weight decay move it all the same."""
+        return isinstance(self.optimizer, SGD) and not (self.optimizer.momentum or self.optimizer.weight_decay)
 
 
 def accumulator_for(

@@ -20,6 +20,7 @@ from exporters.formats import transforms
 from exporters.ir import Value, is_batched
 from exporters.keras.layout import store as store_layers
 from exporters.models.step import BoundModel, TrainStep
+from exporters.staging.planning import Planner
 from exporters.tracing.quantisation import unhandled_ranges
 from exporters.tracing.recorder import dtype_of
 from exporters.tracing.step import (
@@ -31,7 +32,8 @@ from exporters.tracing.step import (
     trace_gradient,
     trace_training,
 )
-from host.packager import adapters, budget, domain, dp_sgd, forward, lengths, probe
+from exporters.tracing.tables import on_touched_rows
+from host.packager import adapters, budget, domain, dp_sgd, forward, lengths, probe, tables
 from host.packager.programs import Programs
 from host.packager.spec import Analysis, BundleSpec
 from host.packager.totals import Totals
@@ -55,12 +57,15 @@ def compiled(
             f"cannot compile {min(unset)!r}, a range that starts unset; run some typical inputs in `build`"
         )
     programs = Programs(tuple(engines), predicts_in_training=analysis.reads_predictions)
-    train = programs.add("train", training, analysis.min_batch, analysis.batch_size)
-    if descent:
-        stages = train.stages + programs.add("descend", descent, 1, 1).stages
-        train = train.replace(stages=stages, accumulation_steps=step.optimizer.accumulation_steps)
+    stages = {"train": training} | ({"descend": descent} if descent else {})
+    weights = _weights(spec, step.network, set().union(*map(_changed_by, stages.values())))
+    by_row = tables.by_row(spec, analysis, training, weights)
+    if by_row and spec.device.max_memory is None and not Planner(training, analysis.batch_size).is_cut(None):
+        stages = on_touched_rows(stages, by_row)
+    train = programs.add_stages(stages, analysis.min_batch, analysis.batch_size)
+    train = train.replace(accumulation_steps=step.optimizer.accumulation_steps)
     evaluate = programs.add("evaluate", evaluation, 1, analysis.batch_size)
-    manifest, files = _describe(spec, analysis, _changed_by(train), train, evaluate)
+    manifest, files = _describe(spec, analysis, tables.marked(weights, by_row), train, evaluate)
     if spec.is_dp_sgd:
         manifest = manifest.replace(split=_split(step, programs))
     manifest = manifest.replace(features=_with_limits(manifest.features, training))
@@ -75,7 +80,7 @@ def uncompiled(spec: BundleSpec, analysis: Analysis) -> tuple[Manifest, Files]:
     """Return the manifest and the files of a bundle that has no programs."""
     train = _without_files(analysis.step, analysis.min_batch, analysis.batch_size, training=True)
     evaluate = _without_files(analysis.step, 1, analysis.batch_size, training=False)
-    return _describe(spec, analysis, analysis.may_change, train, evaluate)
+    return _describe(spec, analysis, _weights(spec, analysis.step.network, analysis.may_change), train, evaluate)
 
 
 def _split(step: TrainStep, programs: Programs) -> SplitStep:
@@ -90,7 +95,7 @@ def _split(step: TrainStep, programs: Programs) -> SplitStep:
 
 
 def _describe(
-    spec: BundleSpec, analysis: Analysis, changing: Collection[str], train: Program, evaluate: Program
+    spec: BundleSpec, analysis: Analysis, weights: tuple[Weight, ...], train: Program, evaluate: Program
 ) -> tuple[Manifest, Files]:
     """Return the manifest, and all the files that need no compiler."""
     network, plan = analysis.step.network, plan_of(spec.train_config, spec.components)
@@ -98,7 +103,7 @@ def _describe(
         name=spec.name,
         features=domain.with_ranges(spec.features, network.features),
         labels={name: _as_stored(label, spec.stored.get(name)) for name, label in analysis.labels.items()},
-        weights=_mark_local(_describe_weights(network, changing), spec.local),
+        weights=weights,
         train=train,
         evaluate=evaluate,
         plan=plan,
@@ -140,6 +145,10 @@ def _arrays(network: BoundModel, manifest: Manifest) -> dict[str, Tensors]:
             continue
         files.setdefault(file, {})[weight.name] = own[weight.name].detach().to(getattr(torch, weight.dtype)).numpy()
     return files
+
+
+def _weights(spec: BundleSpec, network: BoundModel, changing: Collection[str]) -> tuple[Weight, ...]:
+    return _mark_local(_describe_weights(network, changing), spec.local)
 
 
 def _describe_weights(network: BoundModel, changing: Collection[str]) -> tuple[Weight, ...]:

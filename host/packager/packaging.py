@@ -114,6 +114,7 @@ def _analyse(spec: BundleSpec) -> Analysis:
         reads_predictions=config.reads_predictions or config.has_own_executor,
         may_change=plan.changing,
         obstacle=obstacles[0].problem if obstacles else None,
+        is_noised=config.is_noised,
     )
 
 

@@ -34,11 +34,17 @@ class Programs:
 
     def add(self, name: str, trace: Trace, least: int, most: int) -> Program:
         """Return a program of one function, which takes batches of `least` to `most` rows."""
-        self._traces[name] = (trace := trace.without_booleans()), most
-        stage = Stage(files=dict.fromkeys(self._engines, name), inputs=trace.inputs, outputs=trace.outputs)
-        free = lengths_in(*(size for value in trace.graph.inputs for size in value.shape))
+        return self.add_stages({name: trace}, least, most)
+
+    def add_stages(self, traces: Mapping[str, Trace], least: int, most: int) -> Program:
+        """Return a program that runs these functions in turn."""
+        stages = []
+        for name, trace in traces.items():
+            self._traces[name] = (trace := trace.without_booleans()), most
+            stages.append(Stage(files=dict.fromkeys(self._engines, name), inputs=trace.inputs, outputs=trace.outputs))
+        free = lengths_in(*(size for trace in traces.values() for value in trace.graph.inputs for size in value.shape))
         ranges = {each.name: FreeLength(min=each.min, max=each.max) for each in free if not each.is_measured}
-        return Program(stages=(stage,), min_batch=least, max_batch=most, lengths=ranges)
+        return Program(stages=tuple(stages), min_batch=least, max_batch=most, lengths=ranges)
 
     def emit(self, manifest: Manifest, room: int | None) -> Emitted:
         """Write every program, so that its work takes no more than `room` if that can be done."""

@@ -100,3 +100,5 @@ class Analysis(NamedTuple):
     """The tensors that a task may change, as far as can be told without a trace."""
     obstacle: str | None
     """Why a program would not train as PyTorch does, if that is known before tracing."""
+    is_noised: bool
+    """Whether privacy will add noise to the updates, by the job's mode or by a filter."""

@@ -60,13 +60,14 @@ def rounded_weights(manifest: Manifest) -> dict[str, TensorCount]:
 
 
 def bytes_per_round(manifest: Manifest) -> dict[str, int]:
-    """Return the encoded size of the tensors that one device gets and sends for one task."""
+    """Return the encoded size of the tensors that one device gets and sends for one task, with any table whole."""
     return {"down": Codec.of_downloads(manifest).payload_bytes, "up": Codec.of_uploads(manifest).payload_bytes}
 
 
 def describe_model(manifest: Manifest) -> dict[str, list[str]]:
     """Return lines of text about a model, under each heading that applies."""
     traffic, has_several = bytes_per_round(manifest), len(manifest.labels) > 1
+    tables = [weight.name for weight in manifest.weights if weight.by_row]
     described = {
         "Inputs": [_describe_feature(name, feature) for name, feature in manifest.features.items()],
         "Labels" if has_several else "Label": [_describe_label(label) for label in manifest.labels.values()],
@@ -77,7 +78,10 @@ def describe_model(manifest: Manifest) -> dict[str, list[str]]:
         ],
         "Weights": [f"{kind}: {tally}" for kind, tally in weights_by_kind(manifest).items()],
         "Rounded": [f"to {dtype}: {tally}" for dtype, tally in rounded_weights(manifest).items()],
-        "Each round": [f"{figures.size(traffic['down'])} down and {figures.size(traffic['up'])} up, for each device"],
+        "Each round": [
+            f"{figures.size(traffic['down'])} down and {figures.size(traffic['up'])} up, for each device",
+            *([f"That is the most, since only the changed rows of {listing(tables)} travel"] if tables else []),
+        ],
         "Compression": _describe_compression(manifest.compression) if manifest.compression else [],
         "Eligibility": manifest.eligibility.lines() if manifest.eligibility else [],
     }

@@ -125,11 +125,12 @@ def _results(view: RunView) -> dict[str, str]:
 
 def _round_diagram(run: ReportedRun) -> RoundDiagram:
     traffic, federation = bytes_per_round(run.manifest), run.job.federation if run.job else None
+    bound = "at most " * any(weight.by_row for weight in run.manifest.weights)
     return RoundDiagram(
         before={"Hand out tasks": _tasks(federation) if federation else "to the devices that check in"},
-        down=figures.size(traffic["down"]),
+        down=bound + figures.size(traffic["down"]),
         device=dict(run.pipeline.steps),
-        up=figures.size(traffic["up"]),
+        up=bound + figures.size(traffic["up"]),
         after=dict(_on_the_host(run, federation)),
     )
 

@@ -31,7 +31,6 @@ from device_runtime.protocol.messages import Blob, Report
 from device_runtime.randomness import Randomness
 from device_runtime.tensors import Array
 from host import figures
-from host.aggregation.layout import VECTOR
 from host.aggregation.robust import UpdateSpool
 from host.aggregation.server_update import Diverged, ServerUpdate, Total, sums_in
 from host.records import RoundRecord
@@ -317,7 +316,7 @@ class Committer:
         state = self.state
         await self._thread.run(self._store.require_intact, total)
         for each in sums_in(total):
-            each.totals = self.intake.layout.split(each.totals[VECTOR])
+            each.totals = self.intake.layout.named(each.totals)
         step = await self._thread.run(state.run.server_step, total, Randomness(), self._results.score)
         state.advance(step, await self._write_state(step))
         return await self._thread.run(self._store.weights.write, step.weights)

@@ -12,9 +12,10 @@ from device_runtime.bundle.manifest import Manifest
 from device_runtime.compression import Codec, Malformed
 from device_runtime.pipeline.gate import MAX_ERROR_TEXT, MAX_STAT_NAME, MAX_STATS
 from device_runtime.protocol.messages import Cause, Report, unpack_upload
+from device_runtime.rows import values_in
 from device_runtime.schema import explain
 from device_runtime.tensors import Array, Tensors, size_in_bytes
-from host.aggregation.layout import MAX_EXAMPLES, InvalidUpdate, UpdateLayout, Validator
+from host.aggregation.layout import MAX_EXAMPLES, VECTOR, InvalidUpdate, UpdateLayout, Validator
 from host.privacy.statement import Statement
 from host.service.errors import Refused
 
@@ -26,28 +27,29 @@ class Intake:
     """Reads uploads, on one thread. An update is valid until the next `read`, since all files share one buffer."""
 
     def __init__(self, manifest: Manifest, privacy: Statement | None) -> None:
-        self.layout, self._codec = UpdateLayout(manifest.uploads), Codec.of_uploads(manifest)
-        self.max_header_bytes = _MAX_REPORT_BYTES + 2 * len(json.dumps(self.layout.header))
-        self.max_bytes = _LENGTH_BYTES + self.max_header_bytes + self._codec.payload_bytes
+        self.layout, self.codec = UpdateLayout(manifest.uploads), Codec.of_uploads(manifest)
+        entries = self.layout.header, *({name: self.layout.header[name]} for name in self.layout.tables)
+        self.max_header_bytes = _MAX_REPORT_BYTES + 2 * sum(len(json.dumps(each)) for each in entries)
+        self.max_bytes = _LENGTH_BYTES + self.max_header_bytes + self.codec.payload_bytes
         self._buffer = np.empty(self.max_bytes + 1, np.uint8).data
         self._validator, self._privacy = Validator(manifest.uploads), privacy
         self._is_secure = bool(manifest.privacy and manifest.privacy.secure_aggregation)
 
-    def read(self, body: Path | bytes, ticket: str) -> tuple[Report, Array | None]:
-        """Return an upload's report, and its update as a vector if it has one. Raise Refused if it is not valid."""
+    def read(self, body: Path | bytes, ticket: str) -> tuple[Report, Tensors | None]:
+        """Return an upload's report, and any update in the form that a sum takes. Raise Refused if it is not valid."""
         content = self._load(body) if isinstance(body, Path) else body
         if len(content) > self.max_bytes:
             raise Refused("too_large", f"an upload for this job takes at most {self.max_bytes:,} bytes")
         try:
-            report, vector = self._as_vector(content) or self._tensor_by_tensor(content)
+            report, update = self._as_vector(content) or self._tensor_by_tensor(content)
             report = self.check_report(report, ticket)
-            if self._is_secure and vector is not None:
+            if self._is_secure and update is not None:
                 raise InvalidUpdate("it has no mask, and this job takes updates only into a secure sum")
         except InvalidUpdate as error:
             raise Refused("bad_update", f"this device's upload was left out: {error}") from None
         if report.outcome == "done" and report.examples == 0:  # A released device says so if it took no step.
             return Report(ticket=ticket, outcome="failed", error=Cause.TOO_FEW_EXAMPLES), None
-        return report, vector
+        return report, update
 
     def _load(self, path: Path) -> memoryview:
         try:
@@ -56,33 +58,34 @@ class Intake:
         except OSError as error:
             raise lost(error) from None
 
-    def _as_vector(self, content: bytes | memoryview) -> tuple[Report, Array] | None:
+    def _as_vector(self, content: bytes | memoryview) -> tuple[Report, Tensors] | None:
         """Read without a copy a valid update that is laid out as the vector already. Return None for anything else."""
         start = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
-        if self._codec.encoding or len(content) != start + 4 * self.layout.size:
+        if self.codec.encoding or self.layout.tables or len(content) != start + 4 * self.layout.size:
             return None
         with suppress(AttributeError, KeyError, RecursionError, TypeError, ValueError):
             header = json.loads(bytes(content[_LENGTH_BYTES:start]))
             report = Report.model_validate_json(header.pop("__metadata__")["report"])
             if header == self.layout.header and report.outcome == "done" and (report.examples or 0) <= MAX_EXAMPLES:
                 vector = np.frombuffer(content, "<f4", offset=start)
-                return (report, vector) if _has_finite_norm(vector) else None
+                return (report, {VECTOR: vector}) if _has_finite_norm(vector) else None
         return None
 
-    def _tensor_by_tensor(self, content: bytes | memoryview) -> tuple[Report, Array | None]:
+    def _tensor_by_tensor(self, content: bytes | memoryview) -> tuple[Report, Tensors | None]:
         report, update = self.unpack(content)
         if report.outcome != "done":
             if update:
                 raise InvalidUpdate(f"it has tensors, although its outcome is {report.outcome!r}")
             return report, None
         try:
-            update = self._codec.decode(update)
+            update = self.codec.decode(update)
         except Malformed as error:
             raise InvalidUpdate(f"its update {error}") from None
         self._validator.check(update, report.examples)
-        if not _has_finite_norm(vector := self.layout.join(update)):
+        update = self.layout.by_row(update) if self.layout.tables else {VECTOR: self.layout.join(update)}
+        if not all(map(_has_finite_norm, values_in(update).values())):
             raise InvalidUpdate("its update has a norm past 1e19")
-        return report, vector
+        return report, update
 
     def unpack(self, content: bytes | memoryview) -> tuple[Report, Tensors]:
         header_bytes = int.from_bytes(content[:_LENGTH_BYTES], "little")

@@ -51,6 +51,7 @@ from host.service.status import UNDER_WAY, Counters, JobSettings, JobStatus
 from host.store.blobs import CheckedFile
 from host.store.folder import RunFolder
 from host.store.interface import DeviceInfo, Outcome
+from host.store.patches import Patch
 from host.store.served import ServedRun, new_token
 
 _CUT_SHORT = ("privacy_budget", "failed")
@@ -228,8 +229,17 @@ class ServedJob:
         if file := self._run.bundles.by_hash.get(sha256):
             return file
         if file := self._run.downloads.find(sha256, reversed(self._run.versions.values())):
+            self._committer.state.note_download(file.blob.size)
             return file
         raise Refused("unknown_blob", "this job has no such file, or has it no longer; check in for a task")
+
+    def patch(self, sha256: str, held: str) -> Patch:
+        """Return what a device that holds one version's download lacks of that of another, which is kept."""
+        file = self._run.downloads.find(sha256, reversed(self._run.versions.values()))
+        if not (patch := file and self._run.patch(held, file)):
+            raise Refused("unknown_blob", "this job has no patch between those versions; fetch the whole file")
+        self._committer.state.note_download(patch.size)
+        return patch
 
     def suspect_damage(self) -> None:
         """Have the job's files checked now, because one that `blob` or `weights_of` gave could not be read."""

@@ -124,6 +124,8 @@ class ServedState:
             self.total = GroupedSum.unmeasured(saved.total)
         self._is_secure = bool(manifest.privacy and manifest.privacy.secure_aggregation)
         self._payload = bytes_per_round(manifest)
+        self._has_tables = any(spec.by_row for spec in manifest.weights)
+        """Whether downloads differ in size, and so are counted as they begin, and not as tasks are given."""
         self.clock, self.changes, self.is_dirty = Clock(progress.clock), Changes(), True
         self.roster = DeviceRegistry(saved.devices, saved.retired)
         self.roster.review(saved.turns, run.budget.participation)
@@ -267,9 +269,14 @@ class ServedState:
             self._retire(device)
         if is_new := self.coordinator.vacancies < vacancies:
             began = now if self.progress.round_began is None else self.progress.round_began
-            self.amend(round_began=began, bytes_down=self.progress.bytes_down + self._payload["down"])
+            bytes_down = self.progress.bytes_down + (0 if self._has_tables else self._payload["down"])
+            self.amend(round_began=began, bytes_down=bytes_down)
             self.changes.turns |= self.run.budget.charge(device, 1, self.run.version + 1)
         return answer, is_new
+
+    def note_download(self, size: int) -> None:
+        if self._has_tables and not self.is_over:
+            self.amend(bytes_down=self.progress.bytes_down + size)
 
     def has_work_for(self, device: str) -> bool:
         """Whether a check-in would get a device a task, or end its part in the job.
@@ -298,8 +305,8 @@ class ServedState:
             raise Refused("unknown_ticket", "this job never gave that ticket to this device; check in for a task")
         return expected if isinstance(expected, Task) and not self.is_over else None
 
-    def receive(self, device: str, report: Report) -> Outcome:
-        """Take the report of an open assignment. Its update, if it has one, must be in `total` already."""
+    def receive(self, device: str, report: Report, size: int | None = None) -> Outcome:
+        """Take the report of an open assignment. Any update, which came in `size` bytes, must be in `total` already."""
         receipt = self.coordinator.receive(device, self._without_new_stats(report), self.clock.now())
         if receipt not in (Receipt.ACCEPTED, Receipt.NOTED):
             raise RuntimeError(f"an assignment became {receipt} while its update was being added")
@@ -309,7 +316,7 @@ class ServedState:
             self.roster.count_update(device)
             self.streak.note_update()
             self.changes.total = self.total
-            self.amend(bytes_up=self.progress.bytes_up + self._payload["up"])
+            self.amend(bytes_up=self.progress.bytes_up + (self._payload["up"] if size is None else size))
         elif report.outcome == "declined":
             self.changes.turns |= self.run.budget.charge(device, -1, self.run.version + 1)
             self._retire(device)

@@ -12,7 +12,6 @@ from statistics import median_low
 from typing import Any, NamedTuple
 
 from device_runtime.protocol.messages import Report
-from host.aggregation.layout import VECTOR
 from host.aggregation.server_update import Accumulator, Total
 from host.service.diagnosis import FailureLog
 from host.service.errors import Refused
@@ -35,6 +34,8 @@ class _Upload(NamedTuple):
 
 _Batch = list[tuple[_Upload, float]]
 """Some uploads, each with its discount for staleness."""
+_Read = tuple[Report, int] | Refused
+"""An upload's report and the size of its update, or why it was left out."""
 
 
 class UploadQueue:
@@ -64,15 +65,16 @@ class UploadQueue:
             if not (batch := self._next_batch(state)):
                 return
             try:
-                state.total, reports = await self._thread.run(self._fold, state.run.accumulator, state.total, batch)
+                state.total, reads = await self._thread.run(self._fold, state.run.accumulator, state.total, batch)
             except BaseException:
                 self.pending.extend(upload for upload, _ in batch)
                 raise
-            for (upload, _), report in zip(batch, reports, strict=True):
-                if isinstance(report, Refused):
-                    refuse(upload.reply, report)
+            for (upload, _), read in zip(batch, reads, strict=True):
+                if isinstance(read, Refused):
+                    refuse(upload.reply, read)
                     continue
-                self.waiting.append((upload.reply, state.receive(upload.device, report)))
+                report, size = read
+                self.waiting.append((upload.reply, state.receive(upload.device, report, size)))
                 self.saving.add((upload.device, upload.ticket))
                 if report.outcome == "failed":
                     self._failures.note(state, upload.device, report)
@@ -111,18 +113,18 @@ class UploadQueue:
         self.pending.extendleft(duplicates)
         return list(batch.values())
 
-    def _fold(self, accumulator: Accumulator[Any], total: Total, batch: _Batch) -> tuple[Total, list[Report | Refused]]:
-        reports: list[Report | Refused] = []
+    def _fold(self, accumulator: Accumulator[Any], total: Total, batch: _Batch) -> tuple[Total, list[_Read]]:
+        reads: list[_Read] = []
         for upload, scale in batch:
             try:
-                report, vector = self._intake.read(upload.body, upload.ticket)
+                report, update = self._intake.read(upload.body, upload.ticket)
             except Refused as refusal:
-                reports.append(refusal.with_traceback(None))
+                reads.append(refusal.with_traceback(None))
                 continue
-            if vector is not None:
-                total = accumulator.add(total, {VECTOR: vector}, self._examples_in(report), scale)
-            reports.append(report)
-        return total, reports
+            if update is not None:
+                total = accumulator.add(total, update, self._examples_in(report), scale)
+            reads.append((report, self._intake.codec.bytes_of(update or {})))
+        return total, reads
 
     def _examples_in(self, report: Report) -> int | None:
         """Return an update's count of examples. One without any, as from NVFlare, gets the median of the latest."""

@@ -160,7 +160,8 @@ def device_of(device: DeviceSettings) -> dict[str, Any]:
 
 def _interface(bundle: Bundle) -> dict[str, Any]:
     manifest = bundle.manifest
-    tensors = {spec.name: spec.model_dump(exclude={"name", "stored_as", "group"}) for spec in manifest.weights}
+    incidental = {"name", "stored_as", "group", "by_row"}
+    tensors = {spec.name: spec.model_dump(exclude=incidental) for spec in manifest.weights}
     # A label's other fields say how it is scored. What the loss makes of it shows in the self-test.
     labels = {name: each.model_dump(include={"shape", "columns", "classes"}) for name, each in manifest.labels.items()}
     features = {name: each.model_dump(exclude={"trial_ranges"}) for name, each in manifest.features.items()}

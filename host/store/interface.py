@@ -14,7 +14,7 @@ A served run's tensors are not in the store. They are in files (`blobs.py` and `
 the commit that names them. The fields of `Progress` are stored as JSON, so a change to one needs a migration.
 """
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol, Self
 
@@ -24,8 +24,7 @@ from device_runtime.pipeline.state import DeviceState
 from device_runtime.protocol.link import Session
 from device_runtime.protocol.messages import Blob
 from device_runtime.schema import Schema
-from device_runtime.tensors import Array, Tensors
-from host.aggregation.layout import VECTOR
+from device_runtime.tensors import Tensors
 from host.aggregation.mean import PartialSum
 from host.aggregation.outliers import Group, GroupedSum, Key, Magnitude
 from host.aggregation.server_update import Total
@@ -142,13 +141,13 @@ class Progress(Schema):
         )
         return self.replace(sum_weight=total.weight, groups=tuple(groups))
 
-    def sum_from(self, stored: Array) -> PartialSum | GroupedSum:
-        """Return the open round's sum, given the content of its file."""
+    def sum_from(self, stored: Sequence[Tensors]) -> PartialSum | GroupedSum:
+        """Return the open round's sum, given the totals that its file holds."""
         if not self.groups:
-            return PartialSum({VECTOR: stored} if stored.size else {}, self.sum_weight)
+            return PartialSum(stored[0] if stored else {}, self.sum_weight)
         groups = {
-            each.key: Group(PartialSum({VECTOR: vector}, each.weight), each.updates, each.examples, each.peak)
-            for each, vector in zip(self.groups, stored.reshape(len(self.groups), -1), strict=True)
+            each.key: Group(PartialSum(totals, each.weight), each.updates, each.examples, each.peak)
+            for each, totals in zip(self.groups, stored, strict=True)
         }
         return GroupedSum(groups)
 

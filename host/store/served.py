@@ -12,12 +12,12 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from device_runtime.bundle.archive import Bundle
+from device_runtime.bundle.archive import WEIGHTS, Bundle
 from device_runtime.compression import Codec
 from device_runtime.files import sync_folder
 from device_runtime.protocol.messages import Blob
 from device_runtime.tensors import Array, Tensors
-from host.aggregation.layout import VECTOR, UpdateLayout
+from host.aggregation.layout import UpdateLayout
 from host.aggregation.mean import PartialSum
 from host.aggregation.robust import UpdateSpool
 from host.aggregation.server_update import Total, sums_in
@@ -28,6 +28,7 @@ from host.store.blobs import BlobFolder, BundleFiles, CheckedFile, Downloads, co
 from host.store.folder import RunFolder
 from host.store.interface import Changes, DeviceInfo, Outcome, Progress, ServiceStore, StoredDevices, SumStamp
 from host.store.names import BUNDLE, DATABASE, LIVE, BeyondRepair, Damaged, damaged, explaining_faults
+from host.store.patches import ChangeLog, Patch
 from host.store.recovery import Losses, rewritten, saved_models
 from host.store.sums import SpoolFile, SumFiles
 
@@ -69,7 +70,7 @@ class ServedRun:
         self.lr = folder.model.manifest.lr
         """The trainer's rate, which may have been changed since the run's bundle was made."""
         manifest = self.bundle.manifest
-        self._is_private = manifest.privacy is not None
+        self._is_private, self._layout = manifest.privacy is not None, UpdateLayout(manifest.weights)
         # Only the owner may read a private job's versions, since one whose commit fails is made again with other noise.
         self.weights = BlobFolder(folder.path, private=self._is_private)
         self.downloads = Downloads(folder.path, self.weights, Codec.of_downloads(manifest), private=self._is_private)
@@ -82,7 +83,7 @@ class ServedRun:
             self.bundles = BundleFiles(folder.path, self.bundle, folder.model.bundle.path)
             self._sums: SumFiles | SpoolFile
             if (federation := folder.job.federation).aggregator.needs_each_update:
-                self._sums = SpoolFile(folder.path / LIVE, UpdateLayout(manifest.weights).size, federation.cohort)
+                self._sums = SpoolFile(folder.path / LIVE, self._layout.size, federation.cohort)
             else:
                 self._sums = SumFiles(folder.path / LIVE)
             if is_new := self._store.progress() is None:
@@ -97,6 +98,9 @@ class ServedRun:
         self._may_have_strays = True
         """Whether files may be left that no commit names, as after a crash or a failed commit."""
         self._sum = SumStamp()
+        self._changes: ChangeLog | None = None
+        self._logged = -1
+        """The newest version whose download is in `_changes`."""
 
     def load(self, memory: InMemory | None = None) -> Saved:
         """Mend what can be mended, and return the last commit. Any losses stay on disk until the next commit."""
@@ -171,6 +175,8 @@ class ServedRun:
         if changes.total is not None:
             progress = progress.replace(sum=self._write_total(changes.total, progress.sum))
         self.downloads.prepare(versions.values())
+        if self._layout.tables:
+            self._log_changes(versions)
         added = {version: versions[version] for version in versions.keys() - self.versions.keys()}
         self._store.commit(progress, changes, added, self.versions.keys() - versions.keys())
         before, self.versions, self._sum = self.versions, dict(versions), progress.sum
@@ -189,6 +195,10 @@ class ServedRun:
         """Return the file that a device fetches for a version that is kept."""
         return self.downloads.of(self.versions[version])
 
+    def patch(self, held: str, wanted: CheckedFile) -> Patch | None:
+        """Return the patch to a version's download, for a device that holds the one with the hash `held`."""
+        return self._changes.patch(held, wanted) if self._changes else None
+
     def history(self) -> list[RoundRecord]:
         return self._store.history()
 
@@ -200,6 +210,15 @@ class ServedRun:
 
     def list_devices(self, after: str, limit: int) -> list[DeviceInfo]:
         return self._store.list_devices(after, limit)
+
+    def _log_changes(self, versions: Mapping[int, Blob]) -> None:
+        """Note the download of each new version. The first is the bundle's own weights, which every device holds."""
+        for version in sorted(each for each in versions if each > self._logged):
+            if file := self.downloads.files.checked.get(self.downloads.of(versions[version]).sha256):
+                start = self.bundles.by_hash.get(self.bundle.manifest.files[WEIGHTS], file)
+                self._changes = self._changes or ChangeLog(start if start.blob.size == file.blob.size else file)
+                self._changes.add(file)
+        self._logged = max(versions) - 1  # If this commit fails, its newest version is made again.
 
     def _progress(self) -> Progress:
         if (progress := self._store.progress()) is None:
@@ -225,7 +244,7 @@ class ServedRun:
             return True
         if not (memory and isinstance(self._sums, SumFiles)):
             return False
-        if name := self._sums.restore(_vectors(memory.total), self._sum):
+        if name := self._sums.restore(self._vectors(memory.total), self._sum):
             self._note_repaired(self.path / LIVE / name)
         return name is not None
 
@@ -236,17 +255,16 @@ class ServedRun:
         if isinstance(self._sums, SpoolFile):
             self._sums.cohort = progress.steered(self.folder.job).federation.cohort
         stored = self._sums.read(progress.sum)
-        return stored if isinstance(stored, UpdateSpool) else progress.sum_from(stored)
+        return stored if isinstance(stored, UpdateSpool) else progress.sum_from([*self._layout.sums_from(stored)])
 
     def _write_total(self, total: Total, last: SumStamp) -> SumStamp:
         if isinstance(self._sums, SpoolFile):
             assert isinstance(total, UpdateSpool)
             return self._sums.write(total, last)
-        return self._sums.write(_vectors(total), last)
+        return self._sums.write(self._vectors(total), last)
 
-
-def _vectors(total: Total) -> list[Array]:
-    return [each.totals[VECTOR] for each in sums_in(total)]
+    def _vectors(self, total: Total) -> list[Array]:
+        return [vector for each in sums_in(total) for vector in self._layout.stored(each.totals)]
 
 
 def new_token() -> str:

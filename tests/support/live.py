@@ -31,14 +31,17 @@ CONFIG = {"components": [{"type": "Trainer.DLTrainer", "name": "trainer"}]}
 SHAPES = {"w": (3, 4), "b": ()}
 
 
-def bare_bundle(path, shapes=SHAPES, privacy=None, compression=None):
+def bare_bundle(path, shapes=SHAPES, privacy=None, compression=None, tables=()):
     """Its weights start at zero, and it has a new signer every time."""
     program = Program(stages=(Stage(files={"onnx": "none"}, inputs=(), outputs=()),), min_batch=1, max_batch=1)
     manifest = Manifest(
         name="bare",
         features={"x": Feature(shape=(1,))},
         labels={"y": Label(name="y", shape=(), dtype="float32", kind="value")},
-        weights=tuple(Weight(name=name, shape=shape, dtype="float32", kind="shared") for name, shape in shapes.items()),
+        weights=tuple(
+            Weight(name=name, shape=shape, dtype="float32", kind="shared", by_row=name in tables)
+            for name, shape in shapes.items()
+        ),
         train=program,
         evaluate=program,
         plan=plan_of(CONFIG),

@@ -27,7 +27,7 @@ from host.service.http.transfers import ANY_ORIGIN, read_small
 from host.service.job import ServedJob
 
 router = APIRouter(tags=["device"])
-CROSS_ORIGIN_PATHS = (link.ENROL, link.CHECK_IN, link.STAND_BY, link.BLOB, link.UPLOAD, link.LEAVE)
+CROSS_ORIGIN_PATHS = (link.ENROL, link.CHECK_IN, link.STAND_BY, link.BLOB, link.PATCH, link.UPLOAD, link.LEAVE)
 """The routes that a web app of any origin may call, so that it can be a device.
 
 That gives a stranger's page nothing, since each of them needs a bearer token and none takes a cookie.
@@ -108,6 +108,14 @@ async def fetch_blob(request: Request, job: str, sha256: str) -> Response:
     served, device = _authenticate(request, job)
     transfer = service_of(request).transfers.counting(job, device)
     return transfers.Download(served.blob(sha256), served.suspect_damage, transfer)
+
+
+@router.get(link.PATCH, response_class=Response, responses=transfers.PATCH_RESPONSES, openapi_extra=_TAKES_NO_BODY)
+async def fetch_patch(request: Request, job: str, sha256: str, held: str) -> Response:
+    """In a job with embedding tables: what has changed between the weights that a device holds and a version's."""
+    served, device = _authenticate(request, job)
+    transfer = service_of(request).transfers.counting(job, device)
+    return transfers.PatchDownload(served.patch(sha256, held), transfer)
 
 
 @router.post(

@@ -17,11 +17,12 @@ from typing import Any, BinaryIO
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from host.service.errors import Refused
 from host.store.blobs import CHUNK_BYTES, CheckedFile
+from host.store.patches import Patch
 
 ANY_ORIGIN = {"access-control-allow-origin": "*"}
 
@@ -250,6 +251,25 @@ class Download(Response):
                 raise Refused("unavailable", "the host cannot read that file just now; ask again", 1.0) from None
         finally:
             gone.cancel()
+
+
+PATCH_RESPONSES: dict[int | str, dict[str, Any]] = {200: DOWNLOAD_RESPONSES[200] | {"description": "The patch."}}
+
+
+class PatchDownload(StreamingResponse):
+    """A response that sends a patch, and holds `transfer` meanwhile.
+
+    Damage cuts it short. The device then asks for the whole file, whose `Download` reports the damage.
+    """
+
+    def __init__(self, patch: Patch, transfer: AbstractContextManager[None]) -> None:
+        headers = {"content-length": str(patch.size), "cache-control": "no-store", **ANY_ORIGIN}
+        super().__init__(patch.chunks(), headers=headers, media_type="application/octet-stream")
+        self._transfer = transfer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._transfer, suppress(OSError, ClientDisconnect):
+            await super().__call__(scope, receive, send)
 
 
 def _parse_range(header: str, size: int) -> range | None:

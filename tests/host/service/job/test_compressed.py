@@ -11,6 +11,7 @@ from device_runtime.compression import Codec, Compression
 from device_runtime.privacy.central import CentralDP
 from device_runtime.randomness import SeededRandomness
 from device_runtime.tensors import decode
+from host.aggregation.layout import VECTOR
 from host.service.errors import Refused
 from host.service.intake import Intake
 from host.store.blobs import Downloads
@@ -52,7 +53,7 @@ def read(manifest):
 
 
 def test_a_valid_one_is_decoded_into_the_host_s_order(manifest, payload, read):
-    vector, exact = read(body("t", payload)), np.concatenate([UPDATE["b"], UPDATE["w"].ravel()])
+    vector, exact = read(body("t", payload))[VECTOR], np.concatenate([UPDATE["b"], UPDATE["w"].ravel()])
     sent = vector != 0
     assert sent.sum() >= (31 if manifest.compression.fraction else 600)
     np.testing.assert_allclose(vector[sent], exact[sent], atol=abs(exact).max() / 127)
@@ -100,7 +101,7 @@ def test_any_damage_gives_a_refusal_or_a_finite_update_of_the_model_s_size(paylo
         damaged = np.frombuffer(content, np.uint8).copy()
         damaged[draws.integers(len(content), size=draws.integers(1, 4))] = draws.integers(256)
         with suppress(Refused):
-            vector = read(damaged.tobytes())
+            vector = read(damaged.tobytes())[VECTOR]
             assert (vector.shape, vector.dtype, np.isfinite(vector).all()) == ((620,), "float32", True)
             accepted += 1
     assert 0 < accepted < 1000
