@@ -124,7 +124,7 @@ def _describe(
     files = {archive.TRAIN_CONFIG: json.dumps(spec.train_config, indent=2).encode()}
     files |= {file: tensors.encode(arrays) for file, arrays in _arrays(network, manifest).items()}
     files |= transforms.store(spec.train_config, spec.components)
-    files |= adapters.describe(network, changing)
+    files |= adapters.describe(network, {weight.name for weight in weights if weight.kind != "frozen"})
     return manifest, files | store_layers(analysis.layers)
 
 

@@ -70,7 +70,7 @@ class ServedRun:
         self.lr = folder.model.manifest.lr
         """The trainer's rate, which may have been changed since the run's bundle was made."""
         manifest = self.bundle.manifest
-        self._is_private, self._layout = manifest.privacy is not None, UpdateLayout(manifest.weights)
+        self._is_private, self._layout = manifest.privacy is not None, UpdateLayout(manifest.uploads)
         # Only the owner may read a private job's versions, since one whose commit fails is made again with other noise.
         self.weights = BlobFolder(folder.path, private=self._is_private)
         self.downloads = Downloads(folder.path, self.weights, Codec.of_downloads(manifest), private=self._is_private)
