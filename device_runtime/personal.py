@@ -112,6 +112,11 @@ class PersonalModel:
         manifest, trainer, ctx = self._model.manifest, self._trainer, self._context("evaluate")
         if not manifest.predicts:
             raise EdgeError("this job's objective gives no prediction; save the model, and run `edge-sdk export` on it")
+        if manifest.summarised:
+            raise EdgeError(
+                "this job gives no prediction, to keep within device.max_memory; "
+                "save the model, and run `edge-sdk export` on it"
+            )
         outputs, is_free = [], any(feature.length for feature in manifest.features.values())
         for rows in ArrayDataset(fit_inputs(x, manifest)).batches(1 if is_free else manifest.evaluate.max_batch):
             batch = trainer.prepare(rows, ctx, Signal())

@@ -126,6 +126,7 @@ def _prepare(
             asks_devices=bool(job.evaluation.devices),
             metrics=job.evaluation.devices_metrics,
             private_scores=partial(_private_scores, job) if has_private_scores(job) else None,
+            hosts_metrics=job.evaluation.metrics,
             examples=data.sample if data else None,
             seed=job.seed,
         )

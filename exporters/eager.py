@@ -24,8 +24,9 @@ from device_runtime.engines.interface import NO_PREDICTIONS, Draws, StepOutput
 from device_runtime.engines.self_test import Stream
 from device_runtime.errors import EdgeError, first_line
 from device_runtime.interfaces import Batch, by_name, rows_in
+from device_runtime.metrics.metric import summarise
 from device_runtime.specs import Feature, Label
-from device_runtime.tensors import Tensors
+from device_runtime.tensors import Array, Tensors
 from exporters.errors import CompileError
 from exporters.models.isolation import plain_kernels, seeded
 from exporters.models.step import BoundModel, Outcome, TorchBatch, TrainStep
@@ -61,7 +62,8 @@ class EagerModel:
     def evaluate(self, weights: Tensors, batch: Batch, draws: Draws | None = None) -> StepOutput:
         tensors = self.as_tensors(weights)
         with plain_kernels(), torch.no_grad():
-            return _output(self.score(tensors, batch, draws or Stream(0), training=False))
+            output = _output(self.score(tensors, batch, draws or Stream(0), training=False))
+        return output._replace(predictions=as_evaluated(self.manifest, output.predictions, batch))
 
     def as_tensors(self, weights: Tensors) -> dict[str, Tensor]:
         """Copy weights into the module's own types. An observer with only its placeholders starts as it was built."""
@@ -171,6 +173,14 @@ class EagerTraining:
             }
         self._step.set_gradients(self._tensors, gradients)
         self._optimizer.step()
+
+
+def as_evaluated(manifest: Manifest | None, predictions: Array, batch: Batch) -> Array:
+    """Return a batch's predictions as the manifest's `evaluate` gives them, which may be as a summary."""
+    if not (manifest and manifest.summarised):
+        return predictions
+    (targets,) = by_name(batch.get_label(), manifest.labels).values()
+    return summarise(manifest.label, predictions, np.asarray(targets), manifest.summary_columns)
 
 
 def _layers_holding(tensors: Mapping[str, Tensor], values: Mapping[str, Tensor], network: BoundModel) -> set[str]:

@@ -229,6 +229,8 @@ class Manifest(Schema):
     """What devices score beside `loss`, `accuracy` and the scalars. Absent unless they are asked to evaluate."""
     private_scores: PrivateScores | None = Field(None, exclude_if=lambda terms: terms is None)
     """How scores travel in each update, if devices are asked to evaluate under privacy."""
+    summarised: bool = Field(False, exclude_if=lambda is_summarised: not is_summarised)
+    """Whether `evaluate` gives a summary in place of its predictions, to save memory. Only metrics can read it."""
     eligibility: Eligibility | None = Field(None, exclude_if=lambda eligibility: eligibility is None)
     """The job's `eligibility` section, if it has one."""
     device: DeviceSettings = Field(DeviceSettings(), exclude_if=lambda device: device == DeviceSettings())
@@ -274,6 +276,12 @@ class Manifest(Schema):
     def predicts(self) -> bool:
         """Whether evaluation gives a prediction, which an objective need not have."""
         return any(slot.role == "prediction" for slot in self.evaluate.outputs)
+
+    @property
+    def summary_columns(self) -> int:
+        """How many numbers evaluation gives for each target in place of its scores, or 0 if it gives the scores."""
+        shapes = (slot.shape_for(1) for slot in self.evaluate.outputs if self.summarised and slot.role == "prediction")
+        return next((shape[-1] for shape in shapes if shape), 0)
 
     @property
     def scalars(self) -> tuple[str, ...]:

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import onnxruntime
@@ -41,7 +43,10 @@ class OnnxSession:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # It would drain a battery.
         options.log_severity_level = 4  # Faults reach the caller as exceptions.
         options.add_session_config_entry("session.load_model_format", "ONNX")  # It would otherwise guess the format.
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = not is_frugal
+        if is_frugal:
+            _share_an_arena()
+            options.add_session_config_entry("session.use_env_allocators", "1")
+            options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         self._session = onnxruntime.InferenceSession(program, options, providers=["CPUExecutionProvider"])
         self._inputs = [spec.name for spec in self._session.get_inputs()]
         self._outputs = [spec.name for spec in self._session.get_outputs()]
@@ -51,6 +56,16 @@ class OnnxSession:
 
 
 load = OnnxSession
+
+
+@cache
+def _share_an_arena() -> None:
+    """Make the one pool in which frugal sessions work. With none, `malloc` fragments, and they take twice as much."""
+    kind, memory = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
+    with suppress(RuntimeError):  # An app has registered one of its own, which serves as well.
+        onnxruntime.create_and_register_allocator(
+            onnxruntime.OrtMemoryInfo("Cpu", kind, 0, memory), onnxruntime.OrtArenaCfg({"max_mem": 0})
+        )
 
 
 def load_forgetful(program: bytes, threads: int = 1, *, is_frugal: bool = False) -> OnnxSession:

@@ -20,6 +20,9 @@ from device_runtime.tensors import Array
 _ROUNDING = 1e-13
 """A variance that is below this share of the sum of squares cannot be told from none."""
 
+GUESS, LOG_PROBABILITY, RANK = range(3)
+"""The columns of what `summarise` gives."""
+
 
 class Metric(ABC):
     """A score in two steps: numbers that add up across batches and devices, and a function of their totals.
@@ -59,7 +62,7 @@ def measure_loss(label: Label | None, args: Mapping[str, Any], loss: Array, labe
         return loss, rows
     if label is None or label.kind != "index":
         return measure_mean(loss, rows)
-    truth, counts = _judged(label, labels)
+    truth, counts = judged(label, labels)
     if isinstance(class_weights := args.get("weight"), list):
         weight = (_tally(truth, counts, len(class_weights)) * np.array(class_weights, np.float64)).sum()
     else:
@@ -74,6 +77,10 @@ class LabelMetric(Metric):
     """The kinds of label that it can score."""
     ceiling = 1.0
     """The highest score that is possible."""
+    summary_columns: ClassVar[int | None] = LOG_PROBABILITY + 1
+    """How many columns of a summary it needs in place of the predictions, or None if no summary will do."""
+    is_summarised = False
+    """Whether it is given summaries."""
 
     def __init__(self, label: Label) -> None:
         self.label = label
@@ -94,14 +101,21 @@ class LabelMetric(Metric):
         if label.kind == "binary":
             truth = targets > 0.5
             return predictions.reshape(targets.shape) > label.threshold, truth, np.ones_like(truth)
-        return predictions.argmax(label.class_axis), *_judged(label, targets)
+        if self.is_summarised:
+            return self.numbers(predictions[..., GUESS]), *judged(label, targets)
+        return predictions.argmax(label.class_axis), *judged(label, targets)
+
+    def numbers(self, shares: Array) -> Array:
+        """Return the classes or the ranks for which a summary has these shares."""
+        is_share = (shares > 0) & (shares < 1)
+        return np.where(is_share, shares.astype(np.float64) * self.columns, self.columns - 1).astype(np.int64)
 
     def scores(self, predictions: Array, targets: Array) -> tuple[Array, Array, Array]:
         """Return a row for every target: the classes' scores, the true class, and whether the target counts.
 
         The label must not be binary.
         """
-        truth, counts = (each.reshape(-1, 1) for each in _judged(self.label, targets))
+        truth, counts = (each.reshape(-1, 1) for each in judged(self.label, targets))
         return np.moveaxis(predictions, self.label.class_axis, -1).reshape(truth.shape[0], -1), truth, counts
 
 
@@ -115,6 +129,7 @@ class TopK(LabelMetric):
     """The share of targets among the `k` highest scores. A tie goes to the lower class, so top 1 is the accuracy."""
 
     kinds = ("index", "distribution")
+    summary_columns = RANK + 1
 
     def __init__(self, label: Label, k: int) -> None:
         super().__init__(label)
@@ -123,11 +138,12 @@ class TopK(LabelMetric):
         self._k = k
 
     def measure(self, predictions: Array, targets: Array) -> ArrayLike:
-        scores, truth, counts = self.scores(predictions, targets)
-        own = np.take_along_axis(scores, truth, axis=1)
-        beaten = (scores < own) | ((scores == own) & (truth <= np.arange(self.columns)))  # NaN beats nothing.
-        is_among = beaten.sum(axis=1, keepdims=True) > self.columns - self._k
-        return (is_among & counts).sum(), counts.sum()
+        if self.is_summarised:
+            ranks, counts = self.numbers(predictions[..., RANK]) + 1, judged(self.label, targets)[1]
+        else:
+            scores, truth, counts = self.scores(predictions, targets)
+            ranks = _ranks(scores, truth)
+        return ((ranks <= self._k) & counts).sum(), counts.sum()
 
 
 class _Macro(LabelMetric):
@@ -175,6 +191,7 @@ class AUC(LabelMetric):
     unsure, and 3% of the log-odds where it is sure. Two scores in one bin count as a tie.
     """
 
+    summary_columns = None
     BINS = 512
     _EDGES = np.sinh(np.arange(1 - BINS // 2, BINS // 2) / 32) / 10 - 1e-12
     """Where each bin but the first begins. They are a little low, so that rounding cannot move even odds."""
@@ -226,8 +243,11 @@ class Perplexity(LabelMetric):
     ceiling = np.finfo(float).max
 
     def measure(self, predictions: Array, targets: Array) -> ArrayLike:
-        scores, truth, counts = self.scores(predictions, targets)
-        log_p = np.take_along_axis(_log_softmax(scores), truth, axis=1)
+        if self.is_summarised:
+            log_p, counts = predictions[..., LOG_PROBABILITY].astype(np.float64), judged(self.label, targets)[1]
+        else:
+            scores, truth, counts = self.scores(predictions, targets)
+            log_p = np.take_along_axis(_log_softmax(scores), truth, axis=1)
         return -np.where(counts, log_p, 0).sum(), counts.sum()
 
     def finish(self, totals: Array) -> float:
@@ -287,7 +307,30 @@ class R2(_Error):
         return bool(np.min([count, squares, residual]) >= 0 and np.all(y**2 <= count * squares * (1 + 1e-6)))
 
 
-def _judged(label: Label, targets: Array) -> tuple[Array, Array]:
+@np.errstate(all="ignore")
+def summarise(label: Label, predictions: Array, targets: Array, columns: int) -> Array:
+    """Return, for each target, all that the metrics of classes would take from its scores, along a last axis.
+
+    That is the predicted class, the log-probability of the true one, and its rank. A class or a rank `n` is given as
+    the share `(n + 0.5) / classes`, so that its size does not hide an error in the other column from the self-test.
+    """
+    scores, truth, _ = Accuracy(label).scores(predictions, targets)
+    parts = []
+    for each, true in zip(np.array_split(scores, 16), np.array_split(truth, 16), strict=True):  # To save memory.
+        log_p = np.maximum(np.take_along_axis(_log_softmax(each), true, axis=1), -3e38)
+        guess, rank = ((x + 0.5) / scores.shape[1] for x in (each.argmax(axis=1)[:, None], _ranks(each, true) - 1))
+        parts.append(np.hstack([guess, log_p, rank])[:, :columns])
+    return np.concatenate(parts).astype(np.float32).reshape(*targets.shape, columns)
+
+
+def _ranks(scores: Array, truth: Array) -> Array:
+    """Return the place of each row's true class, from 1. A tie goes to the lower class, and NaN comes last."""
+    own, classes = np.take_along_axis(scores, truth, axis=1), scores.shape[1]
+    beaten = (scores < own) | ((scores == own) & (truth <= np.arange(classes)))
+    return classes + 1 - beaten.sum(axis=1, keepdims=True)
+
+
+def judged(label: Label, targets: Array) -> tuple[Array, Array]:
     """Return the true class at each position, and whether it counts. The class is 0 where the label is ignored.
 
     A shifted label is the next position's.

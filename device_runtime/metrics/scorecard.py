@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,7 +15,7 @@ from device_runtime.bundle.manifest import Manifest
 from device_runtime.config.plugins import Components, PluginFailed, build_own, calling
 from device_runtime.config.resolver import fit_arguments
 from device_runtime.errors import ConfigError
-from device_runtime.metrics.metric import BUILT_IN, Accuracy, Metric, measure_loss, measure_mean
+from device_runtime.metrics.metric import BUILT_IN, Accuracy, LabelMetric, Metric, measure_loss, measure_mean
 from device_runtime.specs import Label, MetricSpec
 from device_runtime.tensors import Array, Tensors, read_only
 
@@ -83,7 +83,15 @@ class Scorecard:
                     f"{_place(spec.name)}: it compares a prediction with one label, and this job has {lack}; "
                     "remove it, and have the objective return the score beside its loss"
                 )
-        return cls(label, listed, components, scalars)
+        scorecard = cls(label, listed, components, scalars)
+        for name, metric in scorecard.metrics.items() if manifest.summary_columns else ():
+            if not 0 < (columns_for([type(metric)]) or 0) <= manifest.summary_columns:
+                raise ConfigError(
+                    f"{_place(name)}: it needs more of the predictions than this bundle gives, which was packaged "
+                    "for device.max_memory without it; remove it, or package the job again"
+                )
+            cast(LabelMetric, metric).is_summarised = True
+        return scorecard
 
     def higher_is_better(self, name: str) -> bool | None:
         """Return None for an objective's scalar, of which only the job can say. `accuracy` is the same everywhere."""
@@ -147,6 +155,12 @@ class Scorecard:
             self._gaps.add(name)
             place = f"objective: {name}" if name in self.scalars else _place(name)
             _log.warning("%s: it is undefined or infinite on %s, so those versions have no such score", place, source)
+
+
+def columns_for(metrics: Iterable[type | None]) -> int | None:
+    """Return how many columns of a summary would serve these kinds of metric and accuracy, or None if none would."""
+    needs = [each.summary_columns if each in BUILT_IN.values() else None for each in (Accuracy, *metrics)]  # type: ignore[union-attr]
+    return None if None in needs else max(filter(None, needs))
 
 
 def _build(spec: MetricSpec, label: Label, components: Components) -> Metric:

@@ -31,6 +31,7 @@ from device_runtime.tensors import Array, Tensors
 from exporters import ir
 from exporters.backends import backend_for
 from exporters.bundle_json import unusable
+from exporters.eager import as_evaluated
 from exporters.errors import CompileError
 from exporters.formats.folding import WeightedGraph, fold, quantize
 from exporters.formats.interpreter import interpret
@@ -274,6 +275,7 @@ class CheckedPrediction:
         features = {value: batch.get_input()[slot.name].astype(slot.dtype, copy=False) for value, slot in slots}
         weights = self.weights(self._bundle.completed(self._bundle.starting_weights))
         given, *_ = interpret(self._model.graph, weights | features | self._draws(rows, lengths), rows)
+        given = as_evaluated(self._bundle.manifest, given, batch)
         picked = sample(np.where(np.isinf(given), 0, given), len(expected.sample))
         return disagreement("predictions", picked, np.array(expected.sample), expected.tolerance)
 

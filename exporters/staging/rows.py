@@ -14,7 +14,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from device_runtime.bundle.manifest import ANY, BATCH, Slot
+from device_runtime.bundle.manifest import ANY, BATCH, CARRIED, Slot
 from exporters import ir
 from exporters.ir import Graph, Value
 from exporters.ir.batch import counts_rows, named_shape
@@ -58,14 +58,17 @@ class RowSlices:
         )
 
     def work(self) -> Trace:
-        """Return the function of one slice. Its forward pass is marked as a step's is, by outputs of the role `loss`."""
+        """Return the function of one slice. As in a step, outputs of the role `loss` mark its forward pass."""
         early = {node: _placeholder(f"early.{place}", node) for place, node in enumerate(self._early)}
         before = {node: _placeholder(f"before.{place}", node) for place, node in enumerate(self._sums)}
         is_real = ir.placeholder("is_real", (), "int64")
         outputs = zip(self._trace.outputs, self._trace.graph.outputs, strict=True)
         forward = set(topological_order(value for slot, value in outputs if slot.role == "loss"))
         given = [
-            (_slot("loss" if node in forward else "gradient", f"after.{at}", node), before[node] + _share(node, is_real))
+            (
+                _slot("loss" if node in forward else "gradient", f"after.{at}", node),
+                before[node] + _share(node, is_real),
+            )
             for at, node in enumerate(self._sums)
         ]
         given += [(_slot("prediction", f"rowwise.{at}", node), node) for at, node in enumerate(self._rowwise)]
@@ -104,11 +107,15 @@ class RowSlices:
         for place, node in enumerate(self._rowwise):
             shapes = ((_length(f"rows {number}", rows).size, *node.shape[1:]) for number in range(slices))
             parts = [ir.placeholder(f"{n}.rowwise.{place}", shape, node.dtype) for n, shape in enumerate(shapes)]
-            inputs |= {part: _slot("activation", part.attrs["name"], node).replace(shape=_any_rows(node)) for part in parts}
+            inputs |= {
+                part: _slot("activation", part.attrs["name"], node).replace(shape=_any_rows(node)) for part in parts
+            }
             new[node] = ir.take(ir.concat(parts, 0), ir.arange(ir.BATCH), 0)
 
         def visit(node: Value, args: tuple[Value, ...]) -> Value:
-            return args[0] + new[node] if node.op == "add_rows" and node in new else new.get(node) or node.with_args(args)
+            return (
+                args[0] + new[node] if node.op == "add_rows" and node in new else new.get(node) or node.with_args(args)
+            )
 
         outputs = self._trace.graph.map(visit).outputs
         sized = [value for value in self._batch if self._inputs[value].role != "random"]
@@ -200,11 +207,14 @@ def _for_slice(stage: Trace, number: int) -> Trace:
 
 
 def _in_slice(slot: Slot, number: int) -> Slot:
-    """Return the slot that stands for one of `work`'s in the slice of this number. Its new totals are the next one's."""
-    if slot.role in ("weight", "state", "hyperparameter") or slot.key[:1] == ("activation",) and slot.name.startswith("early."):
+    """Return what stands for a slot of `work` in the slice of this number. Its new totals go to the next slice."""
+    if slot.role in (*CARRIED, "hyperparameter") or (slot.role == "activation" and slot.name.startswith("early.")):
         return slot
     if slot.role in ("loss", "gradient"):
         name = f"{number + 1}.{slot.name.replace('after', 'before')}"
+    elif slot.role in ("activation", "prediction"):
+        name = f"{number}.{slot.name}"
     else:
-        name = f"{number}.{slot.name}" if slot.role in ("activation", "prediction") else f"{number}.{slot.role}.{slot.name}"
-    return Slot(role="activation", name=name, shape=tuple(ANY if x == BATCH else x for x in slot.shape), dtype=slot.dtype)
+        name = f"{number}.{slot.role}.{slot.name}"
+    shape = tuple(ANY if size == BATCH else size for size in slot.shape)
+    return Slot(role="activation", name=name, shape=shape, dtype=slot.dtype)

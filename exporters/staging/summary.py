@@ -1,6 +1,6 @@
 """An evaluation that gives, in place of every class's score, the few numbers that the metrics would take from them.
 
-This is `device_runtime.metrics.metric.summarise`, in operations that `slicing.py` can take a slice of classes at a time.
+This is `device_runtime.metrics.metric.summarise`, in operations that `slicing.py` can take in slices.
 """
 
 from device_runtime.metrics.metric import RANK, judged
@@ -18,7 +18,7 @@ def prediction_of(evaluation: Trace) -> Value | None:
 
 
 def summarised(evaluation: Trace, label: Label, columns: int) -> Trace | None:
-    """Return the evaluation with a summary of so many `columns`, or None unless it scores the classes of each target."""
+    """Return the evaluation with a summary of so many `columns`, if it scores the classes of each target."""
     predictions, inputs = prediction_of(evaluation), zip(evaluation.inputs, evaluation.graph.inputs, strict=True)
     targets = next(value for slot, value in inputs if slot.role == "label")
     if not predictions or predictions.rank <= label.class_axis:
@@ -32,7 +32,9 @@ def summarised(evaluation: Trace, label: Label, columns: int) -> Trace | None:
     parts = [(ir.argmax(scores, last) + 0.5) / classes, log_p]
     if columns > RANK:
         own, is_later = ir.gather(scores, truth, last), truth <= ir.along(ir.arange(classes), last, scores.rank)
-        beaten = ir.elementwise("or", scores < own, ir.elementwise("and", ir.elementwise("equal", scores, own), is_later))
+        beaten = ir.elementwise(
+            "or", scores < own, ir.elementwise("and", ir.elementwise("equal", scores, own), is_later)
+        )
         parts.append((classes + 0.5 - ir.total(ir.cast(beaten, "float32"), [last])) / classes)
     summary, shape = ir.concat(parts, last), (*named_shape(targets.shape), columns)
     values = tuple(summary if value is predictions else value for value in evaluation.graph.outputs)

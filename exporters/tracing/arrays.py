@@ -30,6 +30,11 @@ class TracedArray(NDArrayOperatorsMixin):
     def __len__(self) -> int:
         return self.shape[0]
 
+    def __getitem__(self, key: tuple[Any, int]) -> TracedArray:
+        """Only `x[..., index]` is traced."""
+        assert key[0] is ...
+        return TracedArray(ir.select(self.value, -1, key[1]))
+
     def __bool__(self) -> bool:
         raise TypeError("a program cannot branch on its data")
 

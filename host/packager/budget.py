@@ -14,9 +14,15 @@ import numpy as np
 
 from device_runtime.bundle.archive import MAX_FILES, Bundle
 from device_runtime.bundle.manifest import Manifest, Slot
+from device_runtime.metrics.metric import BUILT_IN
+from device_runtime.metrics.scorecard import columns_for
 from exporters.errors import CompileError
+from exporters.ir.batch import size_at
+from exporters.staging.summary import prediction_of, summarised
+from exporters.tracing.step import Trace
 from host import measuring
 from host.packager.programs import Emitted, Programs
+from host.packager.spec import Analysis, BundleSpec
 
 logger = logging.getLogger(__name__)
 
@@ -24,8 +30,12 @@ RUNTIME_BYTES = 150_000_000
 """The room for a device before it opens a bundle. The Kotlin one on a Java virtual machine needs the most."""
 DATA_BYTES = 10_000_000
 """The room for a device's examples."""
+MAX_PREDICTED_BYTES = 4_000_000
+"""Under a budget, a batch's predictions are summarised if they take more than this, and over a hundredth of it."""
 
 _MB = 1_000_000
+_ENGINE_BYTES = 14_000_000
+"""What an engine brings in of its own code and tables when it first runs a program."""
 _STEP = 1.1
 """An estimate that proves too low is raised by this factor, as often as it takes."""
 _NOISE = 0.02
@@ -33,6 +43,18 @@ _TRIES = 3
 
 Drafting = Callable[[Manifest, Any], AbstractContextManager[Bundle]]
 """Writes a bundle of a manifest and its files, which lasts as long as the context."""
+
+
+def summary_of(evaluation: Trace, spec: BundleSpec, analysis: Analysis) -> Trace | None:
+    """Return the evaluation with a summary for its predictions, if they are large and no reader needs more."""
+    budget, predictions, labels = spec.device.max_memory, prediction_of(evaluation), list(analysis.step.labels.values())
+    if not budget or not predictions or analysis.reads_predictions or [label.kind for label in labels] != ["index"]:
+        return None
+    columns = columns_for(BUILT_IN.get(metric.type) for metric in (*spec.metrics, *spec.hosts_metrics))
+    size = size_at(predictions.size, analysis.batch_size) * 4
+    if not columns or (labels[0].class_count or 0) <= 2 * columns or size <= max(MAX_PREDICTED_BYTES, budget // 100):
+        return None
+    return summarised(evaluation, labels[0], columns)
 
 
 def fit(programs: Programs, manifest: Manifest, drafting: Drafting) -> tuple[Manifest, dict[str, bytes]]:
@@ -97,10 +119,13 @@ def _travelling_bytes(manifest: Manifest) -> int:
 
 
 def _held_bytes(manifest: Manifest) -> int:
-    """Estimate what training holds between steps, and the self-test's starting weights and answers."""
-    carried = [slot for slot in manifest.train.outputs if slot.role in ("weight", "state")]
-    return _bytes(carried) + 3 * _bytes(slot for slot in carried if slot.role == "weight")
+    """Estimate what training holds between steps, and what the self-test needs for its batches and its answers."""
+    train = manifest.train
+    longest = {name: each.max for name, each in train.lengths.items()}
 
+    def size(slots: Iterable[Slot], *roles: str) -> int:
+        shapes = ((slot.shape_for(train.max_batch, longest), slot.dtype) for slot in slots if slot.role in roles)
+        return sum(abs(math.prod(shape)) * np.dtype(dtype).itemsize for shape, dtype in shapes)
 
-def _bytes(slots: Iterable[Slot]) -> int:
-    return sum(abs(math.prod(slot.shape_for(1))) * np.dtype(slot.dtype).itemsize for slot in slots)
+    carried = size(train.outputs, "state") + 4 * size(train.outputs, "weight")
+    return _ENGINE_BYTES + carried + 4 * size(train.inputs, "feature", "label")

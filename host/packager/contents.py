@@ -64,11 +64,12 @@ def compiled(
         stages = on_touched_rows(stages, by_row)
     train = programs.add_stages(stages, analysis.min_batch, analysis.batch_size)
     train = train.replace(accumulation_steps=step.optimizer.accumulation_steps)
-    evaluate = programs.add("evaluate", evaluation, 1, analysis.batch_size)
+    summary = budget.summary_of(evaluation, spec, analysis)
+    evaluate = programs.add("evaluate", summary or evaluation, 1, analysis.batch_size)
     manifest, files = _describe(spec, analysis, tables.marked(weights, by_row), train, evaluate)
     if spec.is_dp_sgd:
         manifest = manifest.replace(split=_split(step, programs))
-    manifest = manifest.replace(features=_with_limits(manifest.features, training))
+    manifest = manifest.replace(features=_with_limits(manifest.features, training), summarised=bool(summary))
     if spec.asks_devices:
         score = programs.add("score", Totals(spec, manifest).trace(), 1, analysis.batch_size)
         manifest = manifest.replace(score=score)

@@ -10,8 +10,8 @@ from exporters.staging.planning import Plan, Planner
 from exporters.staging.stages import fingerprint
 from exporters.tracing.step import Trace
 
-_SESSION_BYTES, _NODE_BYTES, _SLOT_BYTES = 300_000, 8_000, 2_000
-"""What a device holds for each file that it loads, for each node in it, and for each slot of a stage, as measured."""
+_SESSION_BYTES, _NODE_BYTES = 300_000, 8_000
+"""What a device holds for each file that it loads, and for each node in it."""
 
 
 class Emitted(NamedTuple):
@@ -50,15 +50,14 @@ class Programs:
         """Write every program, so that its work takes no more than `room` if that can be done."""
         plans = {name: self._plan(name, room) for name in self._traces}
         writer = _Writer(self._engines)
-        stages = {name: writer.stages(name, plan, self._traces[name][1]) for name, plan in plans.items()}
+        stages = {name: writer.stages(name, plan) for name, plan in plans.items()}
         manifest = _with_stages(manifest, stages)
         operators = {
             engine: list_operators(engine, {writer.files[stage.files[engine]] for stage in manifest.stages})
             for engine in self._engines
         }
         work = sum(plan.pooled_bytes for plan in plans.values()) + max(plan.passing_bytes for plan in plans.values())
-        slots = sum(len(stage.inputs) + len(stage.outputs) for stage in manifest.stages)
-        return Emitted(manifest.replace(operators=operators), writer.files, work, writer.loaded + slots * _SLOT_BYTES)
+        return Emitted(manifest.replace(operators=operators), writer.files, work, writer.loaded)
 
     def _plan(self, name: str, room: int | None) -> Plan:
         """A step that is large enough to be cut gives no predictions that nothing reads."""
@@ -83,10 +82,10 @@ class _Writer:
         self.files: dict[str, bytes] = {}
         self.loaded = 0
 
-    def stages(self, name: str, plan: Plan, rows: int) -> list[Stage]:
+    def stages(self, name: str, plan: Plan) -> list[Stage]:
         stages, is_cut = [], len(plan.stages) > 1
-        for number, trace in enumerate(plan.stages):
-            trace = trace.without_booleans()
+        for number, (traced, rows) in enumerate(plan.stages):
+            trace = traced.without_booleans()
             if (key := (fingerprint(trace.graph), rows) if is_cut else name) not in self._written:
                 self._written[key] = self._write(f"{name}.{number}" if is_cut else name, trace, rows)
             stages.append(Stage(files=self._written[key], inputs=trace.inputs, outputs=trace.outputs))

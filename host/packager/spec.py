@@ -68,6 +68,8 @@ class BundleSpec:
     """The metrics that devices score."""
     private_scores: Callable[[Manifest], PrivateScores] | None = None
     """Gives the terms on which updates carry scores, if devices are asked to evaluate under privacy."""
+    hosts_metrics: tuple[MetricSpec, ...] = ()
+    """The metrics that the host scores."""
     examples: Callable[[Manifest], Dataset] | None = None
     """Gives a few batches' worth of real examples, on which the programs are checked. They never enter the bundle."""
     seed: int = 0

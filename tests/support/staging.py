@@ -10,12 +10,22 @@ from host.packager import budget
 
 
 @contextmanager
-def always_cut(thrift=1.0, segment_bytes=8_000):
-    """Every bundle gets short stages, unmeasured. They recompute nothing at a `thrift` of 0, and all they can at 1."""
-    parts = Schedule.parts
+def always_cut(thrift=1.0, segment_bytes=8_000, rows=None):
+    """Every bundle gets short stages, unmeasured. They recompute nothing at a `thrift` of 0, and all they can at 1.
+
+    With `rows`, a batch is taken in slices of so many, wherever that is exact.
+    """
+
+    def within(planner, room):
+        is_sliced = rows and planner.is_cut(room) and planner._row_slices.is_exact
+        return planner._by_rows(rows, room) if is_sliced else plan(planner, room)
+
+    parts, plan = Schedule.parts, planning.Planner.within
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(planning, "SLICE_BYTES", segment_bytes)
         patch.setattr(planning.Planner, "_schedule", property(lambda self: Schedule(self._step, 2 * segment_bytes)))
         patch.setattr(Schedule, "parts", lambda self, _: parts(self, round(thrift * self.most_thrift)))
         patch.setattr(budget, "fit", lambda programs, manifest, _: programs.emit(manifest, 0)[:2])
+        patch.setattr(planning, "_ROW_SLICES", ())
+        patch.setattr(planning.Planner, "within", within)
         yield

@@ -5,8 +5,21 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.support.compiling import Lambda, assert_trains_as_pytorch, below, normal
+from device_runtime.bundle.resources import DeviceSettings
+from device_runtime.components import components_of
+from device_runtime.components.evaluator import evaluate
+from device_runtime.data.examples import ArrayDataset
+from device_runtime.engines import ENGINES
+from device_runtime.engines.compiled import CompiledModel
+from device_runtime.errors import ConfigError
+from device_runtime.interfaces import Batch
+from device_runtime.metrics.scorecard import Scorecard
+from device_runtime.privacy.dp_sgd import DPSGD
+from device_runtime.specs import Feature
+from host.packager import ObservedLabel, budget
+from tests.support.compiling import Lambda, assert_trains_as_pytorch, below, compile_model, normal, train_config
 from tests.support.staging import always_cut
+from tests.support.totals import metric
 
 pytestmark = pytest.mark.slow
 
@@ -57,19 +70,23 @@ def recurrent():
     return Lambda(lambda self, x: self.last(self.lstm(x)[0][:, -1]), **layers)
 
 
+def has_row_slices(program):
+    return any(slot.name.startswith("rows.") for slot in program.inputs)
+
+
 @pytest.mark.parametrize(
-    ("thrift", "options", "loss", "engines"),
+    ("cut", "options", "loss", "engines"),
     [
-        (0, {"is_tied": True}, {}, ["onnx"]),
-        (0.5, {"cap": 3.0}, {"label_smoothing": 0.1, "weight": [1 + n % 3 for n in range(150)]}, ["onnx"]),
-        (1, {}, {}, ["onnx", "executorch"]),
+        ({"thrift": 0}, {"is_tied": True}, {}, ["onnx"]),
+        ({"thrift": 0.5}, {"cap": 3.0}, {"label_smoothing": 0.1, "weight": [1.0, 2.0, 3.0] * 50}, ["onnx"]),
+        ({"rows": 3, "segment_bytes": 4_000}, {}, {}, ["onnx", "executorch"]),
     ],
 )
-def test_a_language_model_trains_in_stages_with_its_loss_in_slices(thrift, options, loss, engines):
-    weight = {"weight": torch.tensor(loss["weight"]).float()} if loss else {}
-    with always_cut(thrift):
+def test_a_language_model_trains_in_stages_with_its_loss_in_slices(cut, options, loss, engines):
+    weight = {"weight": torch.tensor(loss["weight"])} if loss else {}
+    with always_cut(**cut):
         bundle = assert_trains_as_pytorch(
-            language_model(2, **options),
+            language_model(1, **options),
             below(150, 6),
             label=some_ignored,
             loss=("CrossEntropyLoss", loss),
@@ -78,14 +95,89 @@ def test_a_language_model_trains_in_stages_with_its_loss_in_slices(thrift, optio
             engines=engines,
         )
     train = bundle.manifest.train
-    slots = [slot for stage in train.stages for slot in stage.outputs if slot.role in ("activation", "prediction")]
-    assert len(train.stages) > 10 and not any(150 in slot.shape and "batch" in slot.shape for slot in slots)
+    passed = [slot for stage in train.stages for slot in stage.outputs if slot.role in ("activation", "prediction")]
+    assert len(train.stages) > 8 and not any(150 in slot.shape and {"batch", "any"} & {*slot.shape} for slot in passed)
+    assert has_row_slices(train) == ("rows" in cut)
 
 
 @pytest.mark.parametrize(
-    ("build", "shape", "trainer"), [(convolutional, (4, 6, 6), {"max_grad_norm": 0.1}), (recurrent, (40, 4), {})]
+    ("build", "shape", "trainer"),
+    [
+        (convolutional, (4, 6, 6), {"max_grad_norm": 0.1}),
+        pytest.param(recurrent, (40, 4), {}, marks=pytest.mark.extended),
+    ],
 )
-def test_other_networks_train_in_stages(build, shape, trainer):
-    with always_cut():
+def test_networks_whose_rows_cannot_be_parted_train_in_stages(build, shape, trainer):
+    with always_cut(rows=2):
         bundle = assert_trains_as_pytorch(build(), normal(*shape), rows=(8, 3), trainer=trainer, engines=["onnx"])
-    assert len(bundle.manifest.train.stages) > 3
+    assert len(bundle.manifest.train.stages) > 3 and not has_row_slices(bundle.manifest.train)
+
+
+def language_job(model, *, length=None, trainer=None, **spec):
+    """Package a model on sequences of 6 tokens. The packager itself holds each program against PyTorch."""
+    sequence = {"length": length, "pad": 0} if length else {}
+    features = {"input_ids": Feature(shape=(6,), dtype="int64", **sequence)}
+    config = train_config(("AdamW", {}), batch_size=4, **trainer or {})
+    labels = {"labels": ObservedLabel("labels", (6,), True, **sequence)}
+    return compile_model(model, features, config, labels=labels, **spec)
+
+
+@pytest.mark.parametrize("rows", [None, pytest.param(1, marks=pytest.mark.extended)])
+def test_lengths_may_be_free_and_batches_accumulate(rows):
+    with always_cut(rows=rows, segment_bytes=1_500):
+        bundle = language_job(language_model(1), length="tokens", trainer={"gradient_accumulation_steps": 2})
+    train = bundle.manifest.train
+    assert train.is_cut and train.lengths and train.accumulation_steps == 2 and has_row_slices(train) == bool(rows)
+
+
+@pytest.mark.extended
+def test_the_gradient_of_dp_sgd_is_cut_too():
+    privacy = DPSGD(clip_norm=1, noise_multiplier=1, sample_rate=0.1, steps=5, max_participations=3)
+    with always_cut(segment_bytes=1_000):
+        bundle = language_job(language_model(1), privacy=privacy, engines=ENGINES)
+    assert bundle.manifest.split.gradient.is_cut
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen2", "gemma2"])
+def test_the_middle_blocks_of_hugging_faces_models_share_their_programs(family):
+    transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+
+    def packaged(blocks):
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(
+            family, vocab_size=1000, num_hidden_layers=blocks, head_dim=16, use_cache=False, pad_token_id=None, **sizes
+        )
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False))
+        with always_cut(segment_bytes=30_000):
+            return language_job(model, objective="model", frozen_dtype="int8").manifest
+
+    manifest = packaged(8)
+    assert not any(1000 in slot.shape for slot in manifest.train.outputs)
+    assert sum(slot.name.startswith("slice.") for slot in manifest.train.inputs) > 2
+    assert 2 * len({stage.files["onnx"] for stage in manifest.train.stages}) < len(manifest.train.stages)
+
+
+def test_a_summary_gives_the_scores_that_the_predictions_would(monkeypatch):
+    monkeypatch.setattr(budget, "MAX_PREDICTED_BYTES", 0)
+    metrics = tuple(map(metric, ("perplexity", "top_k", "f1")))
+    model, ids = language_model(1).eval(), below(150, 6)(4)
+    with always_cut(segment_bytes=4_000):
+        spec = {"device": DeviceSettings(max_memory="1MB"), "metrics": metrics, "asks_devices": True, "holdout": 0.2}
+        bundle = language_job(model, **spec)
+    scores = model(ids).detach()
+    labels = scores.topk(3, 1).indices.gather(1, below(3, 1, 6)(4))[:, 0].index_fill(1, torch.tensor(2), -100)
+    compiled, examples = CompiledModel(bundle), ArrayDataset(Batch(ids.numpy(), labels.numpy()))
+    found = evaluate(
+        compiled, bundle.starting_weights, examples, components_of(bundle), Scorecard.of(bundle.manifest, metrics)
+    )
+
+    counts, is_among = labels >= 0, scores.topk(2, 1).indices == labels[:, None]
+    assert bundle.manifest.summary_columns == 3
+    assert found["accuracy"] == pytest.approx(is_among[:, 0][counts].double().mean().item())
+    assert found["top_k"] == pytest.approx(is_among.any(1)[counts].double().mean().item())
+    assert found["perplexity"] == pytest.approx(F.cross_entropy(scores, labels).exp().item(), rel=1e-4)
+    with pytest.raises(ConfigError, match="auc: it needs more of the predictions than this bundle gives"):
+        Scorecard.of(bundle.manifest, [metric("auc")])

@@ -88,6 +88,7 @@ export const Manifest = z.strictObject({
   /** The share of examples that a device keeps out of training. It is absent unless devices evaluate or hold back. */
   holdout: z.optional(z.number().check(z.nonnegative(), z.lte(0.5))),
   /** What decides whether an example is held back. Bundles from the first release lack it, and hold back by row. */
+  summarised: z.optional(z.boolean()),
   holdout_by: z.optional(z.enum(["row", "content"])),
   /** The metrics that devices score beside `loss` and `accuracy`. */
   metrics: z.optional(z.array(MetricSpec)),

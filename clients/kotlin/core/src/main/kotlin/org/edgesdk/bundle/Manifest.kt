@@ -37,6 +37,7 @@ internal data class Manifest(
     val holdout: Double? = null,
     val holdoutBy: HoldoutRule = HoldoutRule.ROW,
     val metrics: List<MetricSpec> = emptyList(),
+    val summarised: Boolean = false,
     val eligibility: Eligibility? = null,
     val device: DeviceSettings = DeviceSettings(),
     val memory: Long? = null,
