@@ -3,9 +3,11 @@
 import math
 from collections.abc import Collection, Sequence
 from functools import lru_cache
+from typing import get_args
 
 import numpy as np
 
+from device_runtime.specs import NarrowDType
 from exporters.ir import Value
 from exporters.ir.batch import size_at
 from exporters.ir.spatial import taps
@@ -40,6 +42,7 @@ def redone(nodes: Sequence[Value], data: Collection[Value]) -> set[Value]:
         if node.op in PRODUCTS or not varying.isdisjoint(node.args):
             varying.add(node)
         is_light = node.op in VIEWS or (node.op in ELEMENTWISE and node.dtype == "bool")
+        is_light = is_light or node.dtype in get_args(NarrowDType)  # No slot carries these.
         if node.op != "input" and (is_light or node not in varying):
             found.add(node)
     return found
