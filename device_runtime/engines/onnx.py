@@ -20,8 +20,8 @@ _FILE_KEY = re.compile(rb"[\x00\x08]location")
 """The key by which an ONNX tensor names a file for the runtime to read, after the last byte of its length."""
 
 PURE_OPERATORS = frozenset(
-    """Abs Add And ArgMax BitShift BitwiseAnd Cast Ceil Concat Conv ConvTranspose Cos CumSum DequantizeLinear Div Equal
-    Erf Exp Expand Floor Gather
+    """Abs Add And ArgMax BitShift BitwiseAnd Cast Ceil Clip Concat Conv ConvTranspose Cos CumSum DequantizeLinear Div
+    Equal Erf Exp Expand Floor Gather
     GatherElements Gemm HardSigmoid Identity Less LessOrEqual Log LogSoftmax MatMul Max MaxPool MaxUnpool Min Mul Neg
     Not Or Pad Pow Range Reciprocal ReduceMax ReduceMin ReduceSum Relu Reshape Round Scan ScatterElements ScatterND
     Shape Sigmoid Sign Sin Slice Softmax SpaceToDepth Sqrt Squeeze Sub Tanh TopK Transpose

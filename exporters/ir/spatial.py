@@ -76,6 +76,11 @@ def conv_weight_grad(grad: Value, x: Value, windows: Windows, groups: int) -> Va
     return Value("conv_weight_grad", (grad, x), shape, "float32", {"windows": windows, "groups": groups})
 
 
+def kernel_of(node: Value) -> Value:
+    """Return the weight of a convolution or of its input's gradient, or else the node, which has the weight's shape."""
+    return node if node.op == "conv_weight_grad" else node.args[1]
+
+
 def max_pool(x: Value, windows: Windows) -> Value:
     return Value("max_pool", (x,), (*x.shape[:2], *counts(windows)), "float32", {"windows": windows})
 

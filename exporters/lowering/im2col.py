@@ -8,23 +8,25 @@ one element of a kernel.
 import math
 from collections.abc import Callable
 from functools import partial, reduce
+from itertools import combinations_with_replacement
 
 from exporters import ir
 from exporters.ir import Value
 from exporters.ir.graph import Rule
-from exporters.ir.spatial import Window, Windows, counts, kernels, taps
+from exporters.ir.lengths import is_at_most
+from exporters.ir.spatial import Window, Windows, are_free, counts, kernels, sizes, taps
 
 _MAX_FOLDED_BY_PRODUCT = 64  # A product with a matrix of zeros and ones costs this many operations an element.
-_MAX_DEPTHWISE_HEIGHT = 128  # The work for each element grows with the image's height.
+_MAX_READERS = 4
 _MAX_TAPS_APART = 9
 """A max pool of up to this many taps goes tap by tap, which halves its passes over memory but takes more nodes."""
 
 
-def _batch_last(x: Value) -> Value:
+def batch_last(x: Value) -> Value:
     return ir.move_axis(x, 0, -1)
 
 
-def _batch_first(x: Value) -> Value:
+def batch_first(x: Value) -> Value:
     return ir.move_axis(x, -1, 0)
 
 
@@ -56,10 +58,16 @@ def _unfold_apart(x: Value, windows: Windows, fill: float = 0) -> list[Value]:
 def _gather_taps(x: Value, windows: Windows, fill: float, which: slice) -> Value:
     x, chosen = _padded(x, windows, fill), range(taps(windows))[which]
     shape = (x.shape[0], len(chosen), *counts(windows), x.shape[-1])
-    if math.prod(shape) == x.size and (taps(windows) == 1 or math.prod(counts(windows)) == 1):
+    if math.prod(shape) == x.size and keeps_order(windows):
         return ir.reshape(x, shape)
     index = ir.narrow(_tap_indices(windows), 0, chosen.start, len(chosen))
     return ir.reshape(ir.take(ir.reshape(x, (x.shape[0], -1, x.shape[-1])), ir.reshape(index, [-1]), 1), shape)
+
+
+def keeps_order(windows: Windows) -> bool:
+    """Whether patches lie as their elements do: no axis with several taps follows one with several positions."""
+    pairs = combinations_with_replacement(windows, 2)
+    return all(first.count == 1 or second.kernel == 1 for first, second in pairs)
 
 
 def _padded(x: Value, windows: Windows, fill: float = 0) -> Value:
@@ -87,10 +95,12 @@ def _incidence(window: Window) -> Value:
     return ir.elementwise("equal", ir.unsqueeze(_offsets(window), -1), ir.arange(window.size) + window.padding)
 
 
-def _fold(patches: Value, windows: Windows) -> Value:
+def fold(patches: Value, windows: Windows) -> Value:
     """Sum into each element the taps that read it (col2im). This is the adjoint of `unfold`."""
     if all(window.dilation == 1 and window.kernel == window.stride for window in windows):
         return _fold_tiles(patches, windows)
+    if _is_gathered(windows):
+        return _fold_by_gathering(patches, windows)
     x = ir.reshape(patches, (patches.shape[0], *kernels(windows), *patches.shape[2:]))
     for window in windows:  # x is [channel, *taps to do, *sizes done, *positions to do, batch].
         x = _fold_axis(ir.move_axis(x, 1, len(windows)), len(windows), window)
@@ -99,14 +109,63 @@ def _fold(patches: Value, windows: Windows) -> Value:
 
 def _fold_tiles(patches: Value, windows: Windows) -> Value:
     """Fold windows that neither overlap nor leave gaps, which takes only a shuffle of their elements."""
-    rank = len(windows)
-    index = ir.reshape(ir.arange(math.prod(patches.shape[1:-1])), kernels(windows) + counts(windows))
+    rank, (channels, *_, batch) = len(windows), patches.shape
+    spans = tuple(window.span for window in windows)
+    if keeps_order(windows):
+        return _trimmed(ir.reshape(patches, (channels, *spans, batch)), windows)
+    index = ir.reshape(ir.arange(math.prod(spans)), kernels(windows) + counts(windows))
     index = ir.permute(index, [axis + half for axis in range(rank) for half in (rank, 0)])
-    x = ir.take(ir.reshape(patches, (patches.shape[0], index.size, -1)), ir.reshape(index, [-1]), 1)
-    x = ir.reshape(x, (patches.shape[0], *(window.span for window in windows), patches.shape[-1]))
+    index, is_cropped = ir.reshape(index, (1, *spans, 1)), all(is_at_most(0, each.overhang) for each in windows)
+    index = _trimmed(index, windows) if is_cropped else index  # This spares a pass over the elements themselves.
+    x = ir.take(ir.reshape(patches, (channels, -1, batch)), ir.reshape(index, [-1]), 1)
+    x = ir.reshape(x, (channels, *index.shape[1:-1], batch))
+    return x if is_cropped else _trimmed(x, windows)
+
+
+def _trimmed(x: Value, windows: Windows) -> Value:
+    """Crop the padding from all that the windows span, and put zeros where they do not reach."""
     for axis, window in enumerate(windows, 1):
         x = ir.pad(x, axis, -window.padding, -window.overhang)
     return x
+
+
+def _is_gathered(windows: Windows) -> bool:
+    """Whether so few taps read each element that fetching them beats a product, whose work grows with the image."""
+    readers = math.prod(math.ceil(each.kernel / (each.stride if each.dilation == 1 else 1)) for each in windows)
+    return not are_free(windows) and readers <= _MAX_READERS
+
+
+def _fold_by_gathering(patches: Value, windows: Windows) -> Value:
+    channels, *_, batch = patches.shape
+    shares = ir.pad(ir.reshape(patches, (channels, -1, batch)), 1, 0, 1)
+    index = sources(windows, tap_step=math.prod(counts(windows)), position_step=1)
+    parts = [ir.take(shares, ir.select(index, 0, reader), 1) for reader in range(index.shape[0])]
+    return ir.reshape(sum(parts[1:], parts[0]), (channels, *sizes(windows), batch))
+
+
+def sources(windows: Windows, *, tap_step: int, position_step: int) -> Value:
+    """Return, as `[reader, element]`, where each share of an element lies among the patches, or else their number."""
+    nowhere, index = taps(windows) * math.prod(counts(windows)), ir.constant([[0]])
+    for axis, window in enumerate(windows):
+        (tap, position), later = _readers(window, nowhere), windows[axis + 1 :]
+        offset = position * (math.prod(counts(later)) * position_step) + tap * (taps(later) * tap_step)
+        index = ir.reshape(index, (index.shape[0], 1, -1, 1)) + ir.reshape(offset, (1, -1, 1, window.size))
+        index = ir.reshape(index, (index.shape[0] * index.shape[1], -1))
+    return ir.elementwise("minimum", index, nowhere)
+
+
+def _readers(window: Window, nowhere: int) -> tuple[Value, Value]:
+    """Return, as `[reader, element]`, each tap that may read an element, and from which position, or `nowhere`."""
+    period = window.stride if window.dilation == 1 else 1  # Only every `period`th tap can read an element.
+    place = ir.arange(window.size) + window.padding
+    first = place - ir.elementwise("div", place, period) * period
+    tap = ir.unsqueeze(ir.arange(math.ceil(window.kernel / period)) * period, 1) + first
+    start = place - tap * window.dilation
+    position = ir.elementwise("div", start, window.stride)
+    sees = ir.elementwise("equal", position * window.stride, start)
+    for condition in tap < window.kernel, position >= 0, position < window.count:
+        sees = ir.elementwise("and", sees, condition)
+    return tap, ir.where(sees, position, nowhere)
 
 
 def _fold_axis(x: Value, axis: int, window: Window) -> Value:
@@ -130,35 +189,37 @@ def _matrices(x: Value, groups: int, rows: int) -> Value:
 
 def _patches(x: Value, node: Value) -> Value:
     windows = node.attrs["windows"]
-    return _matrices(_unfold_by_rows(_batch_last(x), windows), node.attrs["groups"], x.shape[1] * taps(windows))
+    return _matrices(_unfold_by_rows(batch_last(x), windows), node.attrs["groups"], x.shape[1] * taps(windows))
 
 
 def _conv(node: Value) -> Value:
     x, weight = node.args
     product = ir.matmul(_matrices(weight, node.attrs["groups"], weight.shape[0]), _patches(x, node))
-    return _batch_first(ir.reshape(product, _batch_last(node).shape))
+    return batch_first(ir.reshape(product, batch_last(node).shape))
 
 
 def _conv_weight_grad(node: Value) -> Value:
     grad, x = node.args
-    grads = _matrices(_batch_last(grad), node.attrs["groups"], grad.shape[1])
+    grads = _matrices(batch_last(grad), node.attrs["groups"], grad.shape[1])
     return ir.reshape(ir.matmul(grads, ir.transpose(_patches(x, node))), node.shape)
 
 
 def _conv_input_grad(node: Value) -> Value:
     (grad, weight), windows, groups = node.args, node.attrs["windows"], node.attrs["groups"]
-    # With the kernel's axes reversed, the taps that `_fold` sums first lie next to their positions, and need no move.
-    backwards = range(len(windows), 0, -1)
-    weight = ir.permute(weight, [0, 1, *(axis + 1 for axis in backwards)])
-    weights, grads = _matrices(weight, groups, weight.shape[0]), _matrices(_batch_last(grad), groups, grad.shape[1])
+    # With the kernel's axes reversed, the taps that `fold` sums first lie next to their positions, and need no move.
+    # That pays unless the weight is large beside the patches.
+    is_reversed = not _is_gathered(windows) and weight.shape[0] <= math.prod(counts(windows))
+    order = range(1, len(windows) + 1)[:: -1 if is_reversed else 1]
+    weight = ir.permute(weight, [0, 1, *(axis + 1 for axis in order)])
+    weights, grads = _matrices(weight, groups, weight.shape[0]), _matrices(batch_last(grad), groups, grad.shape[1])
     patches = ir.reshape(ir.matmul(ir.transpose(weights), grads), (node.shape[1], *weight.shape[2:], -1))
-    patches = ir.permute(patches, [0, *backwards, -1])
-    return _batch_first(_fold(ir.reshape(patches, (node.shape[1], taps(windows), *counts(windows), -1)), windows))
+    patches = ir.permute(patches, [0, *order, -1])
+    return batch_first(fold(ir.reshape(patches, (node.shape[1], taps(windows), *counts(windows), -1)), windows))
 
 
 def _pool(compute: Callable[..., Value]) -> Rule:
     """Make a rule of `compute`, which gets the node's arguments with the batch last, and then its windows."""
-    return lambda node: _batch_first(compute(*map(_batch_last, node.args), node.attrs["windows"]))
+    return lambda node: batch_first(compute(*map(batch_last, node.args), node.attrs["windows"]))
 
 
 def _over_taps(op: str, patches: Value) -> Value:
@@ -182,7 +243,7 @@ def _max_pool_grad(grad: Value, x: Value, windows: Windows) -> Value:
         shares = _is_first_largest(unfold(x, windows, -math.inf)) * ir.unsqueeze(grad, 1)
     else:
         shares = _route_to_first_max(grad, _unfold_apart(x, windows, -math.inf))
-    return _fold(shares, windows)
+    return fold(shares, windows)
 
 
 def _route_to_first_max(grad: Value, seen: list[Value]) -> Value:
@@ -209,7 +270,7 @@ def _sum_pool(x: Value, windows: Windows) -> Value:
 
 @_pool
 def _sum_pool_grad(grad: Value, windows: Windows) -> Value:
-    return _fold(ir.expand(ir.unsqueeze(grad, 1), (grad.shape[0], taps(windows), *grad.shape[1:])), windows)
+    return fold(ir.expand(ir.unsqueeze(grad, 1), (grad.shape[0], taps(windows), *grad.shape[1:])), windows)
 
 
 def _relu_grad(node: Value) -> Value:
@@ -228,66 +289,3 @@ RULES: dict[str, Rule] = {
     "relu_grad": _relu_grad,
 }
 """The rule for each operation of `ir.spatial`, which a back end uses unless it has a better one."""
-
-
-# A depthwise convolution is a product with a banded matrix for each channel. As patches, each channel would be a
-# product with a single row: all copying and no arithmetic. So only the last axis is unfolded, and the band does the
-# other. That multiplies by many zeros, and is still several times quicker.
-
-
-def is_depthwise(node: Value) -> bool:
-    windows, channels = node.attrs["windows"], {arg.shape[1] for arg in (node, *node.args) if arg.is_batched}
-    return len(windows) == 2 and channels == {node.attrs["groups"]} != {1} and windows[0].size <= _MAX_DEPTHWISE_HEIGHT
-
-
-def _across(windows: Windows) -> Windows:
-    return Window(windows[0].size, 1, 1, 0, 1, windows[0].size), windows[1]
-
-
-def _strips(x: Value, windows: Windows) -> Value:
-    """Unfold the last axis alone, into `[channel, tap across × row, position across × batch]`."""
-    return ir.reshape(unfold(_batch_last(x), _across(windows)), (x.shape[1], windows[1].kernel * x.shape[2], -1))
-
-
-def _rows(x: Value) -> Value:
-    return ir.reshape(_batch_last(x), (*x.shape[1:3], -1))
-
-
-def _placement(down: Window) -> Value:
-    """Return `[tap down, position down × row]`, which is true where that tap reads that row."""
-    return ir.reshape(_incidence(down), (down.kernel, -1))
-
-
-def _band(weight: Value, windows: Windows) -> Value:
-    """Spread the kernel into the banded matrices, as `[channel, position down, tap across × row]`."""
-    down, across = windows
-    spread = ir.matmul(ir.reshape(ir.transpose(weight), (-1, down.kernel)), _placement(down))
-    spread = ir.reshape(spread, (-1, across.kernel, down.count, down.size))
-    return ir.reshape(ir.move_axis(spread, 1, 2), (spread.shape[0], down.count, -1))
-
-
-def _depthwise_conv(node: Value) -> Value:
-    (x, weight), windows = node.args, node.attrs["windows"]
-    return _batch_first(ir.reshape(ir.matmul(_band(weight, windows), _strips(x, windows)), _batch_last(node).shape))
-
-
-def _depthwise_input_grad(node: Value) -> Value:
-    (grad, weight), windows = node.args, node.attrs["windows"]
-    strips = ir.matmul(ir.transpose(_band(weight, windows)), _rows(grad))
-    shape = (node.shape[1], windows[1].kernel, node.shape[2], windows[1].count, -1)
-    return _batch_first(_fold(ir.reshape(strips, shape), _across(windows)))
-
-
-def _depthwise_weight_grad(node: Value) -> Value:
-    (grad, x), (down, across) = node.args, node.attrs["windows"]
-    band = ir.matmul(_rows(grad), ir.transpose(_strips(x, (down, across))))
-    band = ir.move_axis(ir.reshape(band, (-1, down.count, across.kernel, down.size)), 1, 2)
-    taps = ir.matmul(ir.reshape(band, (-1, down.count * down.size)), ir.transpose(_placement(down)))
-    return ir.transpose(ir.reshape(taps, ir.transpose(node).shape))
-
-
-DEPTHWISE_RULES: dict[str, Rule] = {
-    "conv": _depthwise_conv,
-    "conv_input_grad": _depthwise_input_grad,
-    "conv_weight_grad": _depthwise_weight_grad,
-}

@@ -30,7 +30,7 @@ def _lower(graph: Graph, max_batch: int, *, is_body: bool = False) -> Graph:
     graph = widening.spell_out(graph)
     graph = repeated.arrange(graph, max_batch, turn_from=products.OUT_OF_CACHE)
     graph = rewrites.simplify(loops.with_bodies(graph, lambda body: _lower(body, max_batch, is_body=True)))
-    graph = products.pack_filters(cross_entropy.without_log_softmax(graph)).rewrite(convolution.RULES)
+    graph = convolution.lower(products.pack_filters(cross_entropy.without_log_softmax(graph)), max_batch)
     graph = products.arrange(rewrites.scale_before_product(graph, max_batch), max_batch, is_repeated=is_body)
     graph = products.fuse(rewrites.settle_transposes(products.pack_matrices(graph), max_batch))
     return substitutes.apply(graph)

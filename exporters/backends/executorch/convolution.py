@@ -8,10 +8,12 @@ import math
 from dataclasses import replace
 
 from exporters import ir
-from exporters.ir import Value
+from exporters.ir import Graph, Value
+from exporters.ir.batch import size_at
 from exporters.ir.graph import Rule
-from exporters.ir.spatial import Window, Windows, are_free, counts, sizes, taps
-from exporters.lowering import im2col
+from exporters.ir.spatial import Windows, are_free, kernel_of, sizes, taps
+from exporters.lowering import convolutions, im2col
+from exporters.lowering.tiles import gathering
 
 _MANY_CHANNELS = 32
 
@@ -58,31 +60,6 @@ def _patches(x: Value, windows: Windows) -> Value:
     return ir.reshape(_take(pixels, index), (x.shape[0], index.shape[0], -1))
 
 
-def _readers(window: Window, nowhere: int) -> tuple[Value, Value]:
-    """Return, as `[reader, element]`, each tap that may read an element, and from which position, or `nowhere`."""
-    period = window.stride if window.dilation == 1 else 1  # Only every `period`th tap can read an element.
-    place = ir.arange(window.size) + window.padding
-    first = place - ir.elementwise("div", place, period) * period
-    tap = ir.unsqueeze(ir.arange(math.ceil(window.kernel / period)) * period, 1) + first
-    start = place - tap * window.dilation
-    position = ir.elementwise("div", start, window.stride)
-    sees = ir.elementwise("equal", position * window.stride, start)
-    for condition in tap < window.kernel, position >= 0, position < window.count:
-        sees = ir.elementwise("and", sees, condition)
-    return tap, ir.where(sees, position, nowhere)
-
-
-def _sources(windows: Windows) -> Value:
-    """Return, as `[reader, pixel]`, where each share of a pixel's gradient lies among all taps of all positions."""
-    positions, index = math.prod(counts(windows)), ir.constant([[0]])
-    for axis, window in enumerate(windows):
-        (tap, position), later = _readers(window, positions), windows[axis + 1 :]
-        offset = position * (math.prod(counts(later)) * taps(windows)) + tap * taps(later)
-        index = ir.reshape(index, (index.shape[0], 1, -1, 1)) + ir.reshape(offset, (1, -1, 1, window.size))
-        index = ir.reshape(index, (index.shape[0] * index.shape[1], -1))
-    return ir.elementwise("minimum", index, positions * taps(windows))
-
-
 def _filters(weight: Value) -> Value:
     """Lay out a kernel as `[output, tap and channel]`."""
     return ir.reshape(channels_last(weight), (weight.shape[0], -1))
@@ -107,7 +84,7 @@ def _conv_input_grad(node: Value) -> Value:
     if _is_pointwise(windows):
         return _image(ir.matmul(ir.reshape(grad, (-1, grad.shape[-1])), _filters(weight)), node)
     shares = ir.matmul(ir.reshape(_with_zero(grad), (-1, grad.shape[-1])), _filters(weight))
-    sources = _sources(windows)
+    sources = im2col.sources(windows, tap_step=1, position_step=taps(windows))
     gathered = _take(ir.reshape(shares, (batch, -1, channels)), sources)
     return _image(ir.total(ir.reshape(gathered, (batch, sources.shape[0], -1)), [1]), node)
 
@@ -115,14 +92,18 @@ def _conv_input_grad(node: Value) -> Value:
 _WIDE: dict[str, Rule] = {"conv": _conv, "conv_input_grad": _conv_input_grad, "conv_weight_grad": _conv_weight_grad}
 
 
-def _convolution(node: Value) -> Value | None:
-    if im2col.is_depthwise(node):
-        return im2col.DEPTHWISE_RULES[node.op](node)
-    outputs, inputs, *kernel = node.shape if node.op == "conv_weight_grad" else node.args[1].shape
+def _is_wide(node: Value) -> bool:
+    outputs, inputs, *kernel = kernel_of(node).shape
     # A first layer has few inputs, but if its patches are small they cost less than moving its output would.
     has_inputs = inputs >= _MANY_CHANNELS or inputs * math.prod(kernel) <= outputs
-    is_wide = node.attrs["groups"] == 1 and outputs >= _MANY_CHANNELS and has_inputs
-    return (_WIDE if is_wide and not are_free(node.attrs["windows"]) else im2col.RULES)[node.op](node)
+    return (
+        node.attrs["groups"] == 1 and outputs >= _MANY_CHANNELS and has_inputs and not are_free(node.attrs["windows"])
+    )
+
+
+def _overhead(node: Value, rows: int) -> float:
+    """Estimate what a convolution costs beside its products, in a graph that has its channels last."""
+    return size_at(convolutions.patches(node, rows), rows) * (1 if _is_wide(node) else 1 + gathering(rows))
 
 
 def _pinned(x: Value) -> Value:
@@ -141,4 +122,12 @@ def _keep_layout(node: Value) -> Value | None:
     return (result := rule(replace(node, args=args, shape=shape))) and ir.permute(result, order)
 
 
-RULES: dict[str, Rule] = dict.fromkeys(im2col.RULES, _keep_layout) | dict.fromkeys(_WIDE, _convolution)
+def lower(graph: Graph, rows: int) -> Graph:
+    """Lower every convolution and pool, with the channels last unless the graph as a whole is better without."""
+    graph = convolutions.prepare(graph, rows)
+    is_batch_last = convolutions.suits_batch_last(graph, rows, _overhead)
+
+    def convolve(node: Value) -> Value | None:
+        return _WIDE[node.op](node) if _is_wide(node) and not is_batch_last else convolutions.lower(node, rows)
+
+    return graph.rewrite(dict.fromkeys(im2col.RULES, _keep_layout) | dict.fromkeys(_WIDE, convolve))

@@ -39,19 +39,25 @@ def _clamp(x: Value, low: float, high: float) -> Value:
     return Value("clamp", (x,), x.shape, x.dtype, {"limits": (low, high)})
 
 
-def _exceeds(a: Value, b: Value) -> Value:
-    return _apply("ceil", _clamp(a if ir.constant_scalar(b) == 0 else _apply("sub", a, b), 0, 1))
+def _excess(a: Value, b: Value) -> Value:
+    return a if ir.constant_scalar(b) == 0 else _apply("sub", a, b)
+
+
+def _is_positive(x: Value) -> Value:
+    return _apply("ceil", _clamp(x, 0, 1))
 
 
 def _mask(test: Value) -> Value:
     """Compute a condition as ones and zeros. XNNPACK has no comparisons, and the portable ones take 5 ns an element."""
     match test.op, test.args:
         case "less", (a, b) if _has_limit(test):
-            return _exceeds(b, a)
+            return _is_positive(_excess(b, a))
         case "less_equal", (a, b) if _has_limit(test):
-            return _apply("sub", 1, _exceeds(a, b))
+            return _apply("sub", 1, _is_positive(_excess(a, b)))
         case "not", (a,):
             return _apply("sub", 1, _mask(a))
+        case "and", (a, b) if a.op == b.op == "less" and _has_limit(a) and _has_limit(b):
+            return _is_positive(_apply("minimum", _excess(*a.args[::-1]), _excess(*b.args[::-1])))
         case "and" | "or", (a, b):
             return _apply("minimum" if test.op == "and" else "maximum", _mask(a), _mask(b))
     return Value("cast", (test,), test.shape, "float32")
@@ -75,6 +81,16 @@ def _where(node: Value) -> Value | None:
         if ir.constant_scalar(branch) != 0:
             result = _apply("sub", result, _apply("prelu", selector, branch))
     return result if result.shape == node.shape else None
+
+
+def _minimum(node: Value) -> Value | None:
+    """Apply both limits of a ReLU6, and the like, in one pass."""
+    if node.dtype != "float32" or node.args[0].op != "maximum":
+        return None
+    (x, low), high = node.args[0].args, ir.constant_scalar(node.args[1])
+    low_limit = ir.constant_scalar(low)
+    is_clamp = low_limit is not None and high is not None and low_limit < high and x.shape == node.shape
+    return _clamp(x, low_limit, high) if is_clamp else None
 
 
 def _expand(node: Value) -> Value | None:
@@ -128,6 +144,7 @@ _RULES = {
     "erf": _erf,
     "expand": _expand,
     "hold": lambda node: node.args[0],
+    "minimum": _minimum,
     "relu": lambda node: _clamp(node.args[0], 0, math.inf),
     "reshape": lambda node: view(node.args[0], node.shape),
     "sigmoid": lambda node: node.with_args((_clamp(node.args[0], -_SATURATED, _SATURATED),)),

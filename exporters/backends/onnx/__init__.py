@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import onnx
 
-from exporters.backends.onnx import products
+from exporters.backends.onnx import fusion, products
 from exporters.backends.onnx.kernels import choose_kernels
 from exporters.backends.onnx.writer import write_model
 from exporters.ir import Graph, loops
-from exporters.lowering import im2col, repeated, rewrites
+from exporters.lowering import convolutions, im2col, repeated, rewrites
 
 SUFFIX = ".onnx"
 
@@ -20,9 +20,10 @@ def emit(graph: Graph, max_batch: int) -> bytes:
 def _lower(graph: Graph, max_batch: int, *, is_body: bool = False) -> Graph:
     graph = repeated.arrange(graph, max_batch, turn_from=0)  # `Gemm` packs a transposed matrix sooner, at any size.
     graph = rewrites.simplify(loops.with_bodies(graph, lambda body: _lower(body, max_batch, is_body=True)))
+    graph = convolutions.prepare(graph, max_batch)
     graph = graph.rewrite(im2col.RULES | choose_kernels(graph, max_batch))
     graph = rewrites.settle_transposes(rewrites.scale_before_product(graph, max_batch), max_batch)
-    return products.arrange(graph, max_batch, is_repeated=is_body)
+    return fusion.apply(products.arrange(graph, max_batch, is_repeated=is_body), max_batch)
 
 
 def read_operators(program: bytes) -> Iterator[tuple[str, str]]:

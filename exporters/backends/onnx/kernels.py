@@ -1,14 +1,14 @@
 """Which convolutions and pools go to ONNX Runtime's own kernels.
 
 Patches that fit in the cache are best unfolded once, for the forward pass and the weight's gradient to share. Larger
-ones are best never written out, which `Conv` and `ConvTranspose` manage by unfolding a few rows at a time.
+ones are best never written out, which `Conv` and `ConvTranspose` manage by unfolding a few rows at a time. But those
+kernels are slow on small images, and with many channels Winograd's filtering beats them, so their costs are compared.
 
 Max pools should then stay in those kernels' `[batch, channel, *space]` layout. `MaxPool` is quick, but eight times
 slower when it must say where each maximum was. So training has a rule of its own for the usual 2 × 2 pool, and takes
 the general rules, with a transpose each way, for the rest.
 """
 
-import math
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -16,36 +16,40 @@ from exporters import ir
 from exporters.ir import Graph, Value, spatial
 from exporters.ir.batch import size_at
 from exporters.ir.graph import Rule
-from exporters.ir.spatial import Window, are_free, counts, kernels, taps
-from exporters.lowering import im2col
+from exporters.ir.spatial import Window, are_free, kernels, taps
+from exporters.lowering import convolutions, depthwise, im2col
 
 _MAX_PATCHES = 3 << 18  # Elements: 3 MB.
+_IN_CACHE = 0.5  # The cost of moving an element within the cache.
 _MAX_EXAMPLE = 1 << 24  # Elements. Positions within one example are summed as floats.
 
 
 def choose_kernels(graph: Graph, rows: int) -> dict[str, Rule]:
     """Return rules to use in place of the general ones. A node that they keep becomes ONNX Runtime's own operator."""
     nodes = graph.nodes()
-    if not any(node.op.endswith("_grad") for node in nodes):
+    operations = {node.op for node in nodes}
+    if all(each.is_batched for each in graph.outputs) and not any(op.endswith("_grad") for op in operations):
+        # Only predictions come out, so this is an exported model, whose kernels ONNX Runtime packs once.
         return {"conv": _conv, "conv_input_grad": _input_grad, "max_pool": _pool_for_inference}
-    # One choice for the whole graph, since the two ways lay tensors out differently.
-    sizes = (_patches(node, rows) for node in nodes if node.op in _NATIVE and not im2col.is_depthwise(node))
-    is_large = max(sizes, default=0) > _MAX_PATCHES
-    return {**dict.fromkeys(_NATIVE, partial(_choose, is_large)), **(_TRAINING_POOLS if is_large else {})}
+    dense = (node for node in nodes if node.op in _NATIVE and not depthwise.is_depthwise(node))
+    is_large = any(size_at(convolutions.patches(node, rows), rows) > _MAX_PATCHES for node in dense)
+    if not is_large or convolutions.suits_batch_last(graph, rows, _overhead):
+        return dict.fromkeys(_NATIVE, partial(convolutions.lower, rows=rows))
+    pools = _TRAINING_POOLS if "max_pool_grad" in operations else {"max_pool": _pool_for_inference}
+    return {**dict.fromkeys(_NATIVE, partial(_choose, rows)), **pools}
 
 
-def _choose(is_large: bool, node: Value) -> Value | None:
-    if im2col.is_depthwise(node):
-        return im2col.DEPTHWISE_RULES[node.op](node)
+def _overhead(node: Value, rows: int) -> float:
+    """Estimate what a native kernel costs beside its products. It unfolds in the cache, one example at a time."""
+    return (size_at(convolutions.patches(node, rows), rows) + convolutions.kernel_size(node, rows) * rows) * _IN_CACHE
+
+
+def _choose(rows: int, node: Value) -> Value | None:
+    if depthwise.is_depthwise(node):
+        return depthwise.lower(node, rows)
     # A kernel of one tap needs no patches, so it stays in the layout that it is given.
     is_product = taps(node.attrs["windows"]) == 1 and node.args[0].op == "permute"
-    return (_NATIVE if is_large and not is_product else im2col.RULES)[node.op](node)
-
-
-def _patches(node: Value, rows: int) -> int:
-    windows = node.attrs["windows"]
-    channels = node.shape[1] if node.op == "conv_input_grad" else node.args[node.op != "conv"].shape[1]
-    return size_at(node.args[0].shape[0], rows) * channels * (taps(windows) - 1) * math.prod(counts(windows))
+    return (im2col.RULES if is_product else _NATIVE)[node.op](node)
 
 
 def _conv(node: Value) -> Value | None:

@@ -49,9 +49,7 @@ def _signature(name: str, value: Value) -> ValueInfoProto:
 
 
 def _absorbed_by(node: Value) -> Value | None:
-    """Return the argument that fuses into one operator with `node`: a product with a sum, or `x > 0` with a cast."""
-    if node.op == "cast" and node.dtype == "float32" and (test := node.args[0]).op == "less":
-        return test if ir.constant_scalar(test.args[0]) == 0 and test.args[1].dtype == "float32" else None
+    """Return the argument that fuses into one operator with `node`, as a product does with a sum."""
     for product, addend in (node.args, node.args[::-1]) if node.op == "add" else ():
         if product.op == "matmul" and product.rank == 2 and product.shape == node.shape:
             return product
@@ -140,8 +138,6 @@ class _Writer:
         return self.node(kind, *args, group=value.attrs["groups"], **settings)
 
     def _write_pair(self, first: Value, second: Value) -> str:
-        if first.op == "less":  # One pass where a comparison and a cast take two. Only a subnormal falls short of 1.
-            return self.node("HardSigmoid", self.name(first.args[1]), alpha=3e38, beta=0.0)
         (addend,) = (arg for arg in second.args if arg is not first)
         if first.op == "matmul":
             return self._gemm(first, self.name(addend))
@@ -243,6 +239,10 @@ class _Writer:
                 return name
             case "conv" | "conv_input_grad" | "max_pool":
                 return self._windowed(value, *args)
+            case "clamp":
+                return self.node("Clip", *args, *(self.constant(limit, "float32") for limit in attrs["limits"]))
+            case "ramp":
+                return self.node("HardSigmoid", *args, **attrs)
             case "space_to_depth":
                 return self.node("SpaceToDepth", *args, blocksize=2)
             case "unpool":

@@ -175,7 +175,26 @@ def _threshold_backward(grad: Value, x: Value, threshold: float) -> Value:
 
 @rule("hardtanh_backward")
 def _hardtanh_backward(grad: Value, x: Value, low: float, high: float) -> Value:
-    return _gated(grad, op("and", x > low, x < high))
+    y = RULES["hardtanh"](x, low, high)  # The next layer keeps this anyway, so `x` need not be kept.
+    return _gated(grad, op("and", y > low, y < high))
+
+
+@rule("hardsigmoid")
+def _hardsigmoid(x: Value) -> Value:
+    return _clamp(x * (1 / 6) + 0.5, 0, 1)
+
+
+@rule("hardswish_backward")
+def _hardswish_backward(grad: Value, x: Value) -> Value:
+    gate = _hardsigmoid(x)
+    slope = gate + (gate - 0.5) * (op("abs", x) < 3)
+    return (ir.where(x > -3, grad, 0) if _may_be_infinite(grad) else grad) * slope
+
+
+RULES.update(
+    hardswish=lambda x: x * _hardsigmoid(x),
+    hardsigmoid_backward=lambda grad, x: _gated(grad, op("abs", x) < 3) * (1 / 6),
+)
 
 
 def _gelu_gate(x: Value, approximate: str) -> tuple[Value, Value]:

@@ -1,5 +1,6 @@
 """Rules for batch, instance, layer and group normalisation, which are one formula over different axes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -66,11 +67,15 @@ def _group_norm(x: Value, weight: Value | None, bias: Value | None, *sizes: Any)
 
 @rule("native_group_norm_backward")
 def _group_norm_backward(grad: Value, x: Value, mean: Value, scale: Value, weight: Value | None, *sizes: Any) -> Triple:
+    """Sum over each channel's space first, since all three gradients need only those sums."""
     groups = sizes[-2]
     mean, scale = (ir.reshape(moment, moment.shape + (1,) * (x.rank - 1)) for moment in (mean, scale))
-    axes, shared = range(2, x.rank + 1), [0, *range(3, x.rank + 1)]
-    weight = _per_channel(weight, x, groups)
-    return _gradients(_grouped(grad, groups), _grouped(x, groups), axes, weight, mean, scale, shared)
+    shape, space = _grouped(x, groups).shape, range(3, x.rank + 1)
+    grad, centred, weight = _grouped(grad, groups), _grouped(x, groups) - mean, _per_channel(weight, x, groups) or 1
+    of_weight, of_bias = ir.total(grad * centred, space) * scale, ir.total(grad, space)
+    slope, offset = (ir.total(each * weight, [2]) * scale / math.prod(shape[2:]) for each in (of_weight, of_bias))
+    of_input = grad * (scale * weight) - (centred * (slope * scale) + offset)
+    return of_input, ir.total(of_weight, [0]), ir.total(of_bias, [0])
 
 
 @rewrite("native_batch_norm")
@@ -113,7 +118,7 @@ def _batch_norm_backward(
     centred, scale = x - ir.along(mean, 1, x.rank), ir.along(scale, 1, x.rank)
     of_weight, of_bias = ir.total(grad * centred, axes) * scale, ir.total(grad, axes)
     if training:
-        grad = grad - of_bias / count - centred * (of_weight * scale / count)
+        grad = grad - (centred * (of_weight * scale / count) + of_bias / count)
     return grad * (scale * (ir.along(weight, 1, x.rank) if weight else 1)), of_weight, of_bias
 
 

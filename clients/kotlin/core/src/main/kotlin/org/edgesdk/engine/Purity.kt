@@ -8,8 +8,8 @@ import java.nio.ByteBuffer
 /** Every operator that the packager writes. None keeps state. The body of a `Scan` is held to the same list. */
 internal val PURE_OPERATORS: Set<String> =
     """
-    Abs Add And ArgMax BitShift BitwiseAnd Cast Ceil Concat Conv ConvTranspose Cos CumSum DequantizeLinear Div Equal
-    Erf Exp Expand Floor Gather
+    Abs Add And ArgMax BitShift BitwiseAnd Cast Ceil Clip Concat Conv ConvTranspose Cos CumSum DequantizeLinear Div
+    Equal Erf Exp Expand Floor Gather
     GatherElements Gemm HardSigmoid Identity Less LessOrEqual Log LogSoftmax MatMul Max MaxPool MaxUnpool Min Mul Neg
     Not Or Pad Pow Range Reciprocal ReduceMax ReduceMin ReduceSum Relu Reshape Round Scan ScatterElements ScatterND
     Shape Sigmoid Sign Sin Slice Softmax SpaceToDepth Sqrt Squeeze Sub Tanh TopK Transpose Where

@@ -1,0 +1,149 @@
+"""Choosing how to lower each convolution with the batch last, and whether that layout suits a graph at all.
+
+Every choice follows from shapes, by estimates in the unit of `tiles.PRODUCTS_PER_MOVE`. Nothing is timed.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from exporters import ir
+from exporters.ir import Graph, Value
+from exporters.ir.batch import size_at
+from exporters.ir.spatial import counts, kernel_of, taps
+from exporters.ir.value import ELEMENTWISE
+from exporters.lowering import depthwise, im2col, winograd
+from exporters.lowering.tiles import PRODUCTS_PER_MOVE, Tiling, gathering
+
+OPERATIONS = ("conv", "conv_input_grad", "conv_weight_grad")
+
+_SMOOTH = {"add", "sub", "mul", "div", "neg", "cast"}
+_DECIDING = (ELEMENTWISE - _SMOOTH) | {"max_pool", "max", "min", "argmax"}
+_MANY_PER_WEIGHT = 4
+
+
+def prepare(graph: Graph, rows: int) -> Graph:
+    """Apply the rewrites that need to see a convolution's neighbours."""
+    return _mark_rounding(_scale_kernels(graph, rows))
+
+
+def _scale_kernels(graph: Graph, rows: int) -> Graph:
+    """Let a BatchNorm's scale multiply the kernel before it, and that kernel's gradient, and not its own gradient."""
+    users = graph.users()
+
+    def takes_scale(user: Value | None, scaled: Value) -> bool:
+        if user is None or user.op not in ("conv_input_grad", "conv_weight_grad") or user.args[1] is scaled:
+            return False
+        return kernel_of(user).size * _MANY_PER_WEIGHT <= size_at(scaled.size, rows)
+
+    def is_movable(node: Value) -> bool:
+        if node.op != "mul" or node.rank < 3 or node.args[0].shape != node.shape:
+            return False
+        is_by_channel = node.args[1].shape == ir.resized((1,) * node.rank, 1, node.shape[1])
+        return is_by_channel and all(takes_scale(user, node) for user in users[node])
+
+    def visit(node: Value, args: tuple[Value, ...]) -> Value:
+        if node.op not in OPERATIONS or not is_movable(node.args[0]):
+            return node.with_args(args)
+        (grad, scale), other = args[0].args, args[1]
+        scale = ir.along(scale, 0, node.rank)
+        if node.op == "conv_weight_grad":
+            return node.with_args((grad, other)) * scale
+        return node.with_args((grad, other * scale))
+
+    return graph.map(visit)
+
+
+def _mark_rounding(graph: Graph) -> Graph:
+    """Say in each convolution's `rounding` how much more than a plain sum it may round.
+
+    A gradient may round freely. An activation decides which ReLUs are open, so it may round little more than PyTorch's.
+    Unless a mean is taken from it, it must also be exactly 0 where its patch is, as on an image's black background.
+    """
+    users, deciding = graph.users(), set[Value]()
+    for node in reversed(users):
+        if node.is_batched and (node.op in _DECIDING or node in deciding):
+            deciding.update(node.args)
+
+    def visit(node: Value, args: tuple[Value, ...]) -> Value:
+        if node.op not in OPERATIONS:
+            return node.with_args(args)
+        is_activation = node.op == "conv" or (node.is_batched and node in deciding)
+        rounding = ("little" if _is_centred(node, users) else "none") if is_activation else "any"
+        return replace(node, args=args, attrs=node.attrs | {"rounding": rounding})
+
+    return graph.map(visit)
+
+
+def _is_centred(node: Value, users: dict[Value, list[Value | None]]) -> bool:
+    """Whether a normalisation subtracts a mean from this result, perhaps after a bias is added."""
+    while len(users[node]) == 1 and (user := users[node][0]) and user.op in ("add", "reshape"):
+        node = user
+    return any(user and user.op == "sub" and user.args[1].size < node.size for user in users[node])
+
+
+def lower(node: Value, rows: int) -> Value | None:
+    """Lower a convolution, or a gradient of one, for batches of up to so many `rows`."""
+    if depthwise.is_depthwise(node):
+        return depthwise.lower(node, rows)
+    tiling = _tiling(node, rows)
+    return winograd.lower(node, tiling) if tiling else im2col.RULES[node.op](node)
+
+
+def suits_batch_last(graph: Graph, rows: int, rival: Callable[[Value, int], float]) -> bool:
+    """Whether `lower` is cheaper in all than a back end's own kernels, whose `rival` cost leaves out the products.
+
+    It is one choice for the whole graph, since a change of layout costs a transpose each way.
+    """
+    saving = 0.0
+    for node in (node for node in graph.nodes() if node.op in OPERATIONS):
+        if depthwise.is_depthwise(node):  # This has the batch last in any case.
+            saving += 2 * sum(size_at(each.size, rows) for each in (node, *node.args) if each.is_batched)
+        else:
+            tiling = _tiling(node, rows)
+            cost = winograd.cost(tiling, *_channels(node), rows) if tiling else _cost_by_patches(node, rows)
+            saving += rival(node, rows) + _products(node, rows) - cost
+    return saving >= 0
+
+
+def patches(node: Value, rows: int) -> int:
+    """Count the elements of a convolution's patches. A kernel of one tap needs none."""
+    return kernel_of(node).shape[1] * _groups(node, rows) * (taps(node.attrs["windows"]) - 1) * _positions(node, rows)
+
+
+def kernel_size(node: Value, rows: int) -> int:
+    return size_at(kernel_of(node).size, rows)
+
+
+def _groups(node: Value, rows: int) -> int:
+    return size_at(node.attrs["groups"], rows)
+
+
+def _channels(node: Value) -> tuple[int, int]:
+    """Return the channels of the tiles that are read, and of those that are written."""
+    outputs, inputs, *_ = kernel_of(node).shape
+    return (inputs, outputs) if node.op == "conv" else (outputs, inputs)
+
+
+def _positions(node: Value, rows: int) -> int:
+    return size_at(node.args[0].shape[0] * math.prod(counts(node.attrs["windows"])), rows)
+
+
+def _products(node: Value, rows: int) -> float:
+    return kernel_size(node, rows) * _positions(node, rows) / PRODUCTS_PER_MOVE
+
+
+def _cost_by_patches(node: Value, rows: int) -> float:
+    # The forward pass and the weight's gradient share their patches, but folding takes several passes.
+    moves = (2 if node.op == "conv_input_grad" else 0.5) * gathering(rows) + 0.5
+    return size_at(patches(node, rows), rows) * moves + _products(node, rows)
+
+
+def _tiling(node: Value, rows: int) -> Tiling | None:
+    """Return the tiling for Winograd's filtering, if that is allowed and cheaper than patches."""
+    if node.attrs["groups"] != 1 or node.attrs["rounding"] == "none" or kernel_of(node).is_batched:
+        return None
+    is_careful, channels = node.attrs["rounding"] == "little", _channels(node)
+    tilings = winograd.tilings(node.attrs["windows"], is_forwards=node.op == "conv", rounds_little=is_careful)
+    best = min(tilings, key=lambda tiling: winograd.cost(tiling, *channels, rows), default=None)
+    return best if best and winograd.cost(best, *channels, rows) < _cost_by_patches(node, rows) else None
