@@ -134,8 +134,8 @@ def _products(node: Value, rows: int) -> float:
 
 
 def _cost_by_patches(node: Value, rows: int) -> float:
-    # The forward pass and the weight's gradient share their patches, but folding takes several passes.
-    moves = (2 if node.op == "conv_input_grad" else 0.5) * gathering(rows) + 0.5
+    # The input's gradient folds in several passes, and the weight's needs no more. They share tiles, so must agree.
+    moves = (1 if node.op == "conv" else 1.25) * gathering(rows) + 0.5
     return size_at(patches(node, rows), rows) * moves + _products(node, rows)
 
 

@@ -21,6 +21,7 @@ from exporters.lowering import convolutions, depthwise, im2col
 
 _MAX_PATCHES = 3 << 18  # Elements: 3 MB.
 _IN_CACHE = 0.5  # The cost of moving an element within the cache.
+_ONLY_IN_TRAINING = {"conv_weight_grad", "max_pool_grad", "relu_grad"}
 _MAX_EXAMPLE = 1 << 24  # Elements. Positions within one example are summed as floats.
 
 
@@ -28,7 +29,7 @@ def choose_kernels(graph: Graph, rows: int) -> dict[str, Rule]:
     """Return rules to use in place of the general ones. A node that they keep becomes ONNX Runtime's own operator."""
     nodes = graph.nodes()
     operations = {node.op for node in nodes}
-    if all(each.is_batched for each in graph.outputs) and not any(op.endswith("_grad") for op in operations):
+    if all(each.is_batched for each in graph.outputs) and not operations & _ONLY_IN_TRAINING:
         # Only predictions come out, so this is an exported model, whose kernels ONNX Runtime packs once.
         return {"conv": _conv, "conv_input_grad": _input_grad, "max_pool": _pool_for_inference}
     dense = (node for node in nodes if node.op in _NATIVE and not depthwise.is_depthwise(node))

@@ -123,6 +123,7 @@ def test_a_network_of_every_kind_of_block_trains_as_in_pytorch(monkeypatch):
     torch.manual_seed(0)
     tilings, lower = [], winograd.lower
     monkeypatch.setattr(winograd, "lower", lambda node, tiling: tilings.append(node.op) or lower(node, tiling))
+    monkeypatch.setattr(convolutions, "_cost_by_patches", lambda node, rows: math.inf)
     excite = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(64, 64, 1), nn.Hardsigmoid())
     model = nn.Sequential(
         *(nn.Conv2d(2, 64, 1, bias=False), nn.BatchNorm2d(64), nn.ReLU6()),
