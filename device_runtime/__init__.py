@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from device_runtime.client.promoted import InferenceModel
     from device_runtime.config import ComponentResolver, process_train_config
     from device_runtime.data.store import ExampleStore
+    from device_runtime.encoder import Encoder
     from device_runtime.interfaces import (
         DXO,
         Batch,
@@ -42,6 +43,7 @@ __all__ = [
     "Dataset",
     "Device",
     "EdgeError",
+    "Encoder",
     "EventHandler",
     "EventType",
     "ExampleStore",
@@ -61,6 +63,7 @@ _MODULES = {
     "ComponentResolver": "config",
     "process_train_config": "config",
     "Device": "client.device",
+    "Encoder": "encoder",
     "ExampleStore": "data.store",
     "InferenceModel": "client.promoted",
     "Metric": "metrics.metric",

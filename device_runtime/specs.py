@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 import numpy as np
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, model_validator
 
+from device_runtime.columns import Encoding
 from device_runtime.schema import Schema
 
 DType = Literal["float32", "int64", "bool"]
@@ -28,6 +29,8 @@ class Feature(Schema):
     dtype: DType = "float32"
     columns: tuple[str, ...] | None = None
     """The columns of a table that are stacked, in this order, to make the feature."""
+    encoding: Encoding | None = Field(None, exclude_if=_is_absent)
+    """The rules that make the feature from a record's raw columns, if the job has `data.columns`."""
     limit: PositiveInt | None = None
     """The size of the embedding that the feature indexes, if it does. Every value must be below this."""
     trial_ranges: Ranges | None = Field(None, exclude_if=_is_absent)
@@ -40,6 +43,17 @@ class Feature(Schema):
     """The sequence whose length in each example this feature is. The device makes the feature, and no data holds it."""
     mask_of: str | None = Field(None, exclude_if=_is_absent)
     """The sequence whose real places this feature marks with 1, and its padding with 0. The device makes it too."""
+
+    @model_validator(mode="after")
+    def _is_what_its_encoding_makes(self) -> Self:
+        if self.encoding and (self.shape, self.dtype) != (self.encoding.shape, self.encoding.dtype):
+            raise ValueError("its shape and dtype are not those that its encoding makes")
+        return self
+
+    @property
+    def source(self) -> Encoding | tuple[str, ...] | None:
+        """What makes the feature: an encoding, columns that are stacked as they are, or else an array of its name."""
+        return self.encoding or self.columns
 
     @property
     def made_from(self) -> str | None:

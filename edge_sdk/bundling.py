@@ -8,7 +8,7 @@ self-test in place of the whole check, which takes far longer.
 import hashlib
 import logging
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from device_runtime.bundle.archive import Bundle
 from device_runtime.bundle.manifest import Manifest
+from device_runtime.columns import Encoding
 from device_runtime.components import find_trainer, registry
 from device_runtime.components.stats import gathers_stats, private_loss
 from device_runtime.config import TrainConfig, process_train_config
@@ -30,6 +31,7 @@ from device_runtime.privacy.scores import PrivateScores
 from device_runtime.specs import Feature
 from edge_sdk.job import Job, JobError, load_plugins
 from edge_sdk.job.conflicts import has_private_scores
+from edge_sdk.job.columns import encoded_feature, settle_columns, time_column
 from edge_sdk.job.data import JobData
 from edge_sdk.job.inference import declared_feature, declared_label
 from edge_sdk.job.sequences import settle_sequences
@@ -94,7 +96,8 @@ def _prepare(
     job: Job, data: JobData | None, key: Path | None, run: Path | None
 ) -> tuple["BundleSpec", Ed25519PrivateKey]:
     """Check all that needs no torch, and then run the job's `build`."""
-    features, labels = (data.features, data.observed) if data else _declared(job)
+    job, encodings = (job, data.encodings) if data else settle_columns(job, earlier=manifest_of_run(run))
+    features, labels = (data.features, data.observed) if data else _declared(job, encodings)
     signer, weights = signing_key(key), job.model.weights
     _review_config(job)
     from host.packager import BundleSpec, StartingWeights
@@ -123,6 +126,8 @@ def _prepare(
             eligibility=job.eligibility,
             device=job.device,
             holdout=job.evaluation.held_back,
+            holdout_by=job.evaluation.holdout_by,
+            holdout_time=time_column(job, encodings),
             asks_devices=bool(job.evaluation.devices),
             metrics=job.evaluation.devices_metrics,
             private_scores=partial(_private_scores, job) if has_private_scores(job) else None,
@@ -138,15 +143,18 @@ def _private_scores(job: Job, manifest: Manifest) -> PrivateScores:
         return terms_for(Scorecard.of(manifest, manifest.metrics, load_plugins(job.plugins)), job.evaluation)
 
 
-def _declared(job: Job) -> tuple[dict[str, Feature], dict[str, ObservedLabel | None]]:
-    """Return the features and the labels that a job without data declares under `inputs`."""
-    inputs = [name for name in job.inputs or () if name not in (*job.labels, *job.made_features)]
-    if not inputs:
+def _declared(
+    job: Job, encodings: Mapping[str, Encoding]
+) -> tuple[dict[str, Feature], dict[str, ObservedLabel | None]]:
+    """Return the features and the labels that a job without data declares under `inputs` and `columns`."""
+    inputs = [name for name in job.inputs or () if name not in (*job.labels, *job.made_features, *encodings)]
+    if not inputs and not encodings:
         raise JobError(
             f"{job.origin} has neither data nor inputs, so the model's input is unknown; "
             "add one, as in `inputs: {x: {shape: [1, 28, 28], dtype: float32}}`"
         )
-    features = {name: declared_feature(job, name) for name in inputs}
+    features = {name: encoded_feature(job, name, encoding) for name, encoding in encodings.items()}
+    features |= {name: declared_feature(job, name) for name in inputs}
     return settle_sequences(job, features, {name: declared_label(job, name) for name in job.labels})
 
 
@@ -217,7 +225,11 @@ def _with_room(name: str) -> Path:
 
 def uploads_of_run(folder: Path | None) -> frozenset[str]:
     """Return the names of the tensors that devices upload in the run in `folder`, if it has one."""
+    manifest = manifest_of_run(folder)
+    return frozenset(spec.name for spec in manifest.weights if spec.is_uploaded) if manifest else frozenset()
+
+
+def manifest_of_run(folder: Path | None) -> Manifest | None:
     with suppress(RunFolderError):
-        if folder:
-            return frozenset(spec.name for spec in intact_bundle(folder).manifest.weights if spec.is_uploaded)
-    return frozenset()
+        return intact_bundle(folder).manifest if folder else None
+    return None

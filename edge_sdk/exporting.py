@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from device_runtime.bundle.archive import Bundle
 from device_runtime.bundle.manifest import Slot
+from device_runtime.columns import as_json, file_beside
 from device_runtime.engines import ENGINES
 from device_runtime.errors import EdgeError, suggest
 from device_runtime.files import write_atomically
@@ -91,6 +92,9 @@ def export_run(
         logger.warning(f"{out} is an npz file, whatever its name; open it with numpy.load, not with Keras")
     for path, content in files.items():
         write_atomically(path, content)
+    if encodings := bundle.manifest.encodings:
+        write_atomically(file_beside(out), as_json(encodings).encode())
+        facts["encoding"] = file_beside(out)
     return ExportResult(
         out,
         kind,

@@ -106,6 +106,8 @@ class ExportResult:
     """`protects nobody` if the run's privacy noise was seeded. The file's metadata then says so too."""
     lengths: dict[str, tuple[int, int]] | None = None
     """The least and the most that each free length in the `inputs` may be, if they have any."""
+    encoding: Path | None = None
+    """Under `data.columns`: the file of rules by which `Encoder` makes the `inputs` of raw records."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from device_runtime.errors import EdgeError
 from device_runtime.interfaces import Dataset
 from device_runtime.interrupts import stop_requests
 from device_runtime.specs import MetricSpec
-from edge_sdk.bundling import bundle_for, check_without_plugins, config_of, uploads_of_run
+from edge_sdk.bundling import bundle_for, check_without_plugins, config_of, manifest_of_run, uploads_of_run
 from edge_sdk.job import Job, JobError
 from edge_sdk.job.data import JobData, load_data, load_test
 from edge_sdk.job.identity import identity_of
@@ -96,11 +96,12 @@ def prepare(
 ) -> PreparedJob:
     """Compile a job and sign it with `key`, unless its bundle is `given`, and check all that a host would rely on."""
     if given:
-        bundle, data = _open_bundle(job, given), _data_if_needed(job)
+        bundle = _open_bundle(job, given)
+        data = _data_if_needed(job, bundle.manifest)
         test = _test_beside_bundle(job, data, bundle.manifest) if with_test else None
     else:
         job = with_noise_of_run(run, job) if run else job
-        data = load_data(job) if job.data else None
+        data = load_data(job, manifest_of_run(run)) if job.data else None
         bundle = _compile(job, data, key, run)
         fitted = data.fit(bundle.manifest) if data else None
         test = fitted.test if fitted and with_test else None
@@ -144,6 +145,10 @@ def _open_bundle(job: Job, path: Path) -> Bundle:
     now["evaluation"] = _asked_of_devices(job.evaluation.held_back, job.evaluation.devices_metrics)
     if terms := bundle.manifest.private_scores:
         was["evaluation"]["share"], now["evaluation"]["share"] = terms.share, job.evaluation.share or DEFAULT_SHARE
+    if bundle.manifest.holdout_by == "time" or job.evaluation.holdout_by == "time":
+        time = bundle.manifest.holdout_time
+        was["evaluation"] |= {"holdout_by": bundle.manifest.holdout_by, "time_column": time and time.column}
+        now["evaluation"] |= {"holdout_by": job.evaluation.holdout_by, "time_column": job.evaluation.time_column}
     if isinstance(job.classes, dict):
         was["classes"] = {name: each.classes for name, each in bundle.manifest.labels.items() if name in job.classes}
         now["classes"] = job.classes
@@ -161,11 +166,17 @@ def _asked_of_devices(holdout: float | None, metrics: Sequence[MetricSpec]) -> d
     return {"holdout": holdout, "metrics": [spec.model_dump() for spec in metrics]}
 
 
-def _data_if_needed(job: Job) -> JobData | None:
+def _data_if_needed(job: Job, manifest: Manifest) -> JobData | None:
     """Load the data beside a bundle only if it decides the test set or the size of a round."""
     data = job.data
     if data and (data.test_fraction or job.federation.devices_per_round is None):
-        return load_data(job) if _is_here(data.path) and _is_here(data.test_path) else None
+        if not all(map(_is_here, (data.path, data.test_path, data.columns))):
+            return None
+        if (loaded := load_data(job, manifest)).encodings != manifest.encodings:
+            raise JobError(
+                f"{job.origin}: data.columns: differs from the bundle's; package the job again, or put it back"
+            )
+        return loaded
     return None
 
 

@@ -366,6 +366,10 @@ class EvaluationSettings(Schema):
     privacy, scores come with updates, and a figure pools the latest rounds until it has so many devices."""
     holdout: Annotated[float, Field(ge=0, le=0.5, strict=True)] | None = None
     """The share of its examples that each device keeps out of training. By default 0.2 with `devices`, else none."""
+    holdout_by: Literal["content", "time"] = Field("content", exclude_if=lambda rule: rule == "content")
+    """Which examples a device holds back: those that a hash of their features picks, or its latest."""
+    time_column: Annotated[str, Field(min_length=1)] | None = Field(None, exclude_if=lambda column: column is None)
+    """The column of dates or numbers that says which are the latest. By default, the last that a device got."""
     timeout: Amount = 60.0
     """Seconds that a served job waits for a version's scores, or `federation.round_timeout` if that is less."""
     share: Annotated[float, Field(ge=0.001, le=0.9, strict=True)] | None = Field(None, exclude_if=lambda it: not it)
@@ -373,6 +377,14 @@ class EvaluationSettings(Schema):
     ranges: dict[str, Annotated[tuple[float, float], AfterValidator(_rising)]] = Field({}, exclude_if=lambda it: not it)
     """Under privacy: the range to which each device clamps a score, by name. By default `[0, 1]` for a share,
     `[1, 50000]` for a perplexity, and otherwise `[0, 5]`. The noise grows with the range."""
+
+    @model_validator(mode="after")
+    def _time_is_used(self) -> Self:
+        if self.time_column and self.holdout_by != "time":
+            raise ValueError("time_column is for a holdout by time; add `holdout_by: time`, or remove it")
+        if self.holdout_by == "time" and not self.held_back:
+            raise ValueError("holdout_by: no example is held back; add `devices` or `holdout`, or remove it")
+        return self
 
     @property
     def held_back(self) -> float | None:

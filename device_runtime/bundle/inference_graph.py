@@ -21,6 +21,7 @@ from pydantic import Field, NonNegativeInt, ValidationError
 from device_runtime import tensors
 from device_runtime.bundle.manifest import Slot
 from device_runtime.bundle.signers import Signers, fingerprint
+from device_runtime.columns import Encoding
 from device_runtime.errors import BundleError
 from device_runtime.files import open_file
 from device_runtime.schema import Digest, Schema, explain
@@ -59,6 +60,8 @@ class GraphHeader(Schema):
     """The model's first output, which is its prediction if it has one."""
     further_outputs: tuple[Slot, ...] = Field((), exclude_if=lambda slots: not slots)
     classes: tuple[str, ...] | None
+    encodings: dict[str, Encoding] = Field({}, exclude_if=lambda encodings: not encodings)
+    """How raw records become the inputs. The model's metadata says the same, but not every runtime reads that."""
     weights: tuple[Slot, ...]
     """Every tensor of a version. One that no prediction reads has no hole."""
     holes: tuple[Hole, ...]

@@ -12,6 +12,7 @@ from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, field_seria
 from device_runtime.bundle.eligibility import Eligibility
 from device_runtime.bundle.plan import Plan
 from device_runtime.bundle.resources import DeviceSettings
+from device_runtime.columns import Encoding, TimeColumn
 from device_runtime.compression import Compression
 from device_runtime.errors import BundleError
 from device_runtime.privacy.modes import AnyGuarantee
@@ -223,8 +224,10 @@ class Manifest(Schema):
     """The job's `compression` section, if it has one."""
     holdout: float | None = Field(None, ge=0, le=0.5, exclude_if=lambda holdout: holdout is None)
     """The share of its examples that a device keeps out of training. Absent unless devices evaluate or hold back."""
-    holdout_by: Literal["row", "content"] = Field("row", exclude_if=lambda rule: rule == "row")
+    holdout_by: Literal["row", "content", "time"] = Field("row", exclude_if=lambda rule: rule == "row")
     """What decides whether an example is held back. The first release's bundles say nothing, and so go by row."""
+    holdout_time: TimeColumn | None = Field(None, exclude_if=lambda column: column is None)
+    """The column that a holdout by time goes by. Without one, it goes by when a store got each example."""
     metrics: tuple[MetricSpec, ...] = Field((), exclude_if=lambda metrics: not metrics)
     """What devices score beside `loss`, `accuracy` and the scalars. Absent unless they are asked to evaluate."""
     private_scores: PrivateScores | None = Field(None, exclude_if=lambda terms: terms is None)
@@ -333,6 +336,11 @@ class Manifest(Schema):
     def stored_features(self) -> dict[str, Feature]:
         """The features that a device's data holds. It makes any others."""
         return {name: feature for name, feature in self.features.items() if not feature.made_from}
+
+    @property
+    def encodings(self) -> dict[str, Encoding]:
+        """The encoding of each feature that is made from raw records."""
+        return {name: feature.encoding for name, feature in self.features.items() if feature.encoding}
 
     @property
     def has_sequences(self) -> bool:

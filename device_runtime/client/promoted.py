@@ -7,7 +7,7 @@ broken download never takes the place of a good one.
 import hashlib
 import logging
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import BinaryIO, NoReturn, cast
 
@@ -17,6 +17,7 @@ from device_runtime.client.folder import BLOBS
 from device_runtime.client.host import HostClient, HostRefusal
 from device_runtime.client.member import KeptModel, Member, MemberFolder
 from device_runtime.client.transport import HostUnavailable
+from device_runtime.encoder import Encoder
 from device_runtime.errors import BundleError, EdgeError, TemporaryError
 from device_runtime.files import replacing
 from device_runtime.protocol.messages import Blob
@@ -38,6 +39,11 @@ class InferenceModel:
     version: int
     is_current: bool
     """Whether the host has just confirmed it. If not, this is the one that the device had kept."""
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        """What makes the model's inputs of raw records, if its job has `data.columns`."""
+        return Encoder.load(self.path)
 
 
 class ModelKeeper:

@@ -195,11 +195,20 @@ class Arrays(Records):
     def feature(self, name: str, columns: Sequence[str] | None) -> Field:
         field = self._field(name)
         if field.is_text:
-            raise field.fault("holds text, but a feature must be numbers; encode it, for instance as token ids")
+            raise field.fault("holds text, but a feature must be numbers; encode it, by data.columns or as token ids")
         return field
 
     def label(self, name: str, classes: Sequence[str] | None) -> Field:
         return self._field(name).filled()
+
+    def cells(self, column: str) -> Field:
+        self._require(column)
+        given = self._arrays[column]
+        if isinstance(given, list | tuple):  # NumPy would make text of numbers among text, and NaN of None.
+            given = np.fromiter(given, object, len(given))
+        values = given if isinstance(given, Ragged) else np.asarray(given)
+        self._check_header(column, ArrayHeader(values.shape, np.dtype(float)))
+        return self._as_field(values, column, 0).as_cells()
 
     def has_vector(self, name: str, columns: Sequence[str]) -> bool:
         return not {*columns} <= {*self._arrays} and name in {*self._arrays} and len(self._header(name).shape) > 1

@@ -103,6 +103,8 @@ def _lines(text: TextIO, origin: str) -> Iterator[str]:
 def _rows(text: TextIO, delimiter: str, origin: str) -> Iterator[Row]:
     """Yield the rows that are not blank."""
     lines = _lines(text, origin)
+    if delimiter == " ":  # Any run of blanks then separates two cells. numpy.savetxt writes its header as a comment.
+        lines = (line and line.replace("\t", " ").strip().removeprefix("# ") + "\n" for line in lines)
     number = 0
     try:
         # The empty last line is an empty row unless a quote is still open, so every row is held back by one.
@@ -130,7 +132,16 @@ def _find_header(text: TextIO, origin: str, expected: Sequence[str]) -> tuple[st
         return len(wanted.intersection(names)), 1 < widths.get(delimiter, 0) < 2 * len(names), words, -number
 
     faults: list[DataError] = []
-    best = max(_candidates(text, origin, faults), key=rank, default=None)
+    best = max(_candidates(text, origin, faults, _DELIMITERS), key=rank, default=None)
+    # Words have spaces between them too, so spaces separate the columns only where they do so better than all else.
+    names, is_usual = rank(best)[:2] if best else (0, False)
+    if names < len(wanted) or not (wanted or is_usual):
+        width = _usual_width(text, " ", origin)
+        spaced = max(
+            (each for each in _candidates(text, origin, [], " ") if len(each[1][1]) == width), key=rank, default=None
+        )
+        if spaced and (rank(spaced)[0] > names or not wanted):
+            best = spaced
     if best is None:
         if faults:
             raise faults[0]
@@ -141,7 +152,9 @@ def _find_header(text: TextIO, origin: str, expected: Sequence[str]) -> tuple[st
 
 
 def _not_a_table(origin: str) -> DataError:
-    return DataError(f"{origin} is neither an npz nor a table; separate its columns with commas, semicolons or tabs")
+    return DataError(
+        f"{origin} is neither an npz nor a table; separate its columns with commas, semicolons, tabs or spaces"
+    )
 
 
 def _usual_width(text: TextIO, delimiter: str, origin: str) -> int:
@@ -152,8 +165,8 @@ def _usual_width(text: TextIO, delimiter: str, origin: str) -> int:
     return min(multimode(widths[len(widths) // 2 :]), default=0)
 
 
-def _candidates(text: TextIO, origin: str, faults: list[DataError]) -> Iterator[tuple[str, Row]]:
-    for delimiter in _DELIMITERS:
+def _candidates(text: TextIO, origin: str, faults: list[DataError], delimiters: str) -> Iterator[tuple[str, Row]]:
+    for delimiter in delimiters:
         try:
             for row in islice(_rows(text, delimiter, origin), MAX_TITLE_ROWS + 1):
                 if sum(bool(cell.strip()) for cell in row[1]) > 1:

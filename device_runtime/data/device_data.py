@@ -1,4 +1,4 @@
-"""A real device's own examples, from a file, a store or arrays, fitted to a bundle's manifest.
+"""A real device's own examples, from a file, a store, arrays or dicts, fitted to a bundle's manifest.
 
 Every row of a file is used, and columns that the job does not name are ignored. Another program may add to a file or
 replace it while the device runs, and a row that is half written is never trained on.
@@ -8,11 +8,11 @@ import hashlib
 import logging
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol, TypeGuard, cast
 
 import numpy as np
 
@@ -24,9 +24,11 @@ from device_runtime.data.examples import (
     ArraySource,
     StoredExamples,
     UnpaddedDataset,
+    columns_in,
     columns_of,
     fit_feature,
     open_records,
+    records_in_memory,
     select_examples,
     stored_names,
 )
@@ -40,7 +42,8 @@ from device_runtime.interfaces import Batch, Context, Dataset, DataSource, batch
 from device_runtime.ragged import Ragged, Rows, as_ragged
 from device_runtime.specs import Label
 
-DeviceData = str | PathLike[str] | Mapping[str, Any] | DataSource
+InMemory = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+DeviceData = str | PathLike[str] | InMemory | DataSource
 
 SETTLE_SECONDS = 1.0
 """A file that has not changed for this long is taken to be completely written."""
@@ -53,22 +56,31 @@ def data_fitter(data: DeviceData) -> Callable[[Manifest], DataSource]:
     if isinstance(data, str | PathLike):
         path = Path(data)  # It is opened at once, since a wrong path should not have to wait for the host.
         return follow(path).fit if is_example_store(path) else partial(fit_data, path)
-    if isinstance(data, Mapping):
+    if isinstance(data, Mapping) or are_records(data):
         return partial(fit_data, data)
     if not hasattr(data, "get_dataset"):
-        raise DataError(f'data is a {type(data).__name__}; give a path, a DataSource, or arrays as {{"x": x, "y": y}}')
-    return lambda _: data
+        raise DataError(
+            f"data is a {type(data).__name__}; give a path, a DataSource, a list of dicts, "
+            'or arrays as {"x": x, "y": y}'
+        )
+    return lambda _: cast(DataSource, data)
 
 
-def fit_data(data: Path | Mapping[str, Any], manifest: Manifest, *, whole_lines: bool = False) -> ArraySource:
+def are_records(data: object) -> TypeGuard[Sequence[Mapping[str, Any]]]:
+    """Return whether `data` is a list with a dict for each example."""
+    return isinstance(data, list | tuple) and bool(data) and isinstance(data[0], Mapping)
+
+
+def fit_data(data: Path | InMemory, manifest: Manifest, *, whole_lines: bool = False) -> ArraySource:
     if not isinstance(data, Path):
-        return fit_records(Arrays(data, "data"), manifest)
-    named = [column for feature in manifest.features.values() for column in feature.columns or ()]
+        return fit_records(records_in_memory(data, "data"), manifest)
+    named = columns_in({name: feature.source for name, feature in manifest.features.items()})
     return fit_records(open_records(data, [*stored_names(manifest.labels), *named], whole_lines=whole_lines), manifest)
 
 
 def fit_records(records: Records, manifest: Manifest) -> ArraySource:
-    examples = select_examples(records, columns_of(manifest.features, records, manifest.labels), manifest.labels)
+    sources = columns_of(manifest.features, records, manifest.labels)
+    examples = select_examples(records, sources, manifest.labels, manifest.holdout_time)
     listed = records.class_names() or ()
     for name, field in examples.labels.items():
         classes = manifest.labels[name].classes or ()
@@ -80,13 +92,29 @@ def fit_records(records: Records, manifest: Manifest) -> ArraySource:
 def fit_inputs(x: Any, manifest: Manifest) -> Batch:
     """Return a batch of inputs to predict for. The program also computes a loss, so they get the lowest labels."""
     features = manifest.stored_features
-    if not isinstance(x, Mapping) and len(features) > 1:
+    if are_records(x) or any(feature.encoding for feature in features.values()):
+        records = raw_records(x, columns_in({name: feature.source for name, feature in features.items()}))
+        fields = select_examples(records, columns_of(features, records, manifest.labels), {}).features
+    elif not isinstance(x, Mapping) and len(features) > 1:
         raise DataError(f"the model has the inputs {', '.join(features)}; give a dict with an array for each")
-    arrays = Arrays(x if isinstance(x, Mapping) else dict.fromkeys(features, x), "the input")
-    fields = {name: arrays.feature(name, None) for name in features}
+    else:
+        arrays = Arrays(x if isinstance(x, Mapping) else dict.fromkeys(features, x), "the input")
+        fields = {name: arrays.feature(name, None) for name in features}
     inputs = {name: fit_feature(fields[name], feature) for name, feature in features.items()}
     labels = {name: _lowest_label(label, inputs, manifest) for name, label in manifest.labels.items()}
     return batch_of(*completed(inputs, labels, fields, manifest))
+
+
+def raw_records(given: Any, columns: Sequence[str]) -> Records:
+    """Open what is to be predicted for: one record, a list of them, a dict of whole `columns`, or a file."""
+    if isinstance(given, str | PathLike):
+        return open_records(Path(given), columns)
+    if isinstance(given, Mapping):
+        is_one = not all(getattr(value, "ndim", isinstance(value, list | tuple)) for value in given.values())
+        return records_in_memory([given] if is_one else given, "the input")
+    if not are_records(given):
+        raise DataError(f"the model takes raw records; give a list of dicts with the keys {', '.join(columns):.300}")
+    return records_in_memory(given, "the input")
 
 
 def _lowest_label(label: Label, inputs: Mapping[str, Rows], manifest: Manifest) -> Rows:

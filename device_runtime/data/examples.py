@@ -7,14 +7,16 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TextIO, cast
+from typing import Any, NamedTuple, TextIO, cast
 
 import numpy as np
 
 from device_runtime.bundle.manifest import Manifest
+from device_runtime.columns import Encoding, TimeColumn
 from device_runtime.data.arrays import Arrays, NpzFile
 from device_runtime.data.delimited import folded
-from device_runtime.data.json_lines import is_json_lines, open_json_lines
+from device_runtime.data.encoding import encode, times_in
+from device_runtime.data.json_lines import is_json_lines, open_dicts, open_json_lines
 from device_runtime.data.records import Field, Records, converted, distinct, reshaped
 from device_runtime.data.sequences import arranged, completed, fitted_rows
 from device_runtime.data.table import Columns, Table, read_number
@@ -58,6 +60,11 @@ def open_records(path: Path, expected: Sequence[str], *, whole_lines: bool = Fal
         return open_json_lines(lines, str(path)) if is_json_lines(text) else Table(lines, str(path), expected)
 
 
+def records_in_memory(data: Mapping[str, Any] | Sequence[Any], origin: str) -> Records:
+    """Open a program's own data: a dict with an array for each name, or a list with a dict for each example."""
+    return Arrays(data, origin) if isinstance(data, Mapping) else open_dicts(data, origin)
+
+
 class _WholeLines:
     """A text file without a last line that has no line end. It has only the methods that a table is read with."""
 
@@ -77,6 +84,15 @@ class StoredLabel(NamedTuple):
 
 
 Labels = Mapping[str, Label | StoredLabel]
+Sources = Mapping[str, Encoding | tuple[str, ...] | None]
+"""What makes each feature: an encoding, columns that are stacked as they are, or else an array of its name."""
+
+
+def columns_in(sources: Sources) -> list[str]:
+    """Return the columns that these features read."""
+    return [
+        column for each in sources.values() for column in (each.columns if isinstance(each, Encoding) else each or ())
+    ]
 
 
 def stored_names(labels: Labels) -> list[str]:
@@ -84,16 +100,26 @@ def stored_names(labels: Labels) -> list[str]:
     return [stored for name, label in labels.items() for stored in label.columns or [name]]
 
 
+class TimedBatch(Batch):
+    """All of a device's examples, with a time for each, which a holdout by time goes by."""
+
+    def __init__(self, examples: Batch, times: Array) -> None:
+        super().__init__(examples.get_input(), examples.get_label())
+        self.times = times
+
+
 class StoredExamples(NamedTuple):
     """Features and labels as they are stored."""
 
     features: dict[str, Field]
     labels: dict[str, Field]
+    times: Field | None = None
+    """Each example's time, if the job has a column for it."""
 
     @property
     def fields(self) -> list[Field]:
-        """Each feature, and then each label."""
-        return [*self.features.values(), *self.labels.values()]
+        """Each feature, then each label, and then any times."""
+        return [*self.features.values(), *self.labels.values(), *filter(None, [self.times])]
 
     @property
     def rows(self) -> int:
@@ -101,7 +127,8 @@ class StoredExamples(NamedTuple):
 
     def fit(self, manifest: Manifest) -> Batch:
         """Return every row as the programs take it, or raise an error that names the first value that does not fit."""
-        return batch_of(*self.fit_arrays(manifest))
+        examples = batch_of(*self.fit_arrays(manifest))
+        return TimedBatch(examples, self.times.values) if self.times else examples
 
     def fit_arrays(self, manifest: Manifest) -> tuple[dict[str, Rows], dict[str, Rows]]:
         inputs = {name: fit_feature(self.features[name], each) for name, each in manifest.stored_features.items()}
@@ -111,14 +138,14 @@ class StoredExamples(NamedTuple):
         return {name: fit_label(self.labels[name], each, each.classes) for name, each in manifest.labels.items()}
 
 
-def columns_of(features: Mapping[str, Feature], records: Records, labels: Labels) -> dict[str, tuple[str, ...] | None]:
+def columns_of(features: Mapping[str, Feature], records: Records, labels: Labels) -> Sources:
     """Return the columns that make each feature. A table's own order is never relied on, since devices' may differ."""
     features = {name: feature for name, feature in features.items() if not feature.made_from}
-    columns = {name: feature.columns for name, feature in features.items()}
+    columns = {name: feature.source for name, feature in features.items()}
     if not isinstance(records, Columns):
         return columns
     for name, feature in features.items():
-        if feature.columns:
+        if feature.source:
             continue
         if feature.pad is not None:
             raise DataError(
@@ -137,10 +164,16 @@ def columns_of(features: Mapping[str, Feature], records: Records, labels: Labels
     return columns
 
 
-def select_examples(records: Records, columns: Mapping[str, Sequence[str] | None], labels: Labels) -> StoredExamples:
-    """Read the features and the labels. `columns` maps each feature to the columns that make it in a table."""
+def select_examples(
+    records: Records, sources: Sources, labels: Labels, time: TimeColumn | None = None
+) -> StoredExamples:
+    """Read the features, the labels and any `time`."""
     fields = {name: _read_label(records, name, label) for name, label in labels.items()}
-    return StoredExamples({name: records.feature(name, stacked) for name, stacked in columns.items()}, fields)
+    features = {
+        name: encode(records, name, source) if isinstance(source, Encoding) else records.feature(name, source)
+        for name, source in sources.items()
+    }
+    return StoredExamples(features, fields, time and times_in(records, time))
 
 
 def _read_label(records: Records, name: str, label: Label | StoredLabel) -> Field:
@@ -298,6 +331,11 @@ class ArrayDataset(UnpaddedDataset):
 class ArraySource(DataSource):
     def __init__(self, train: Batch | None, test: Batch | None = None) -> None:
         self._examples = {"train": train, "test": test}
+
+    @property
+    def times(self) -> Array | None:
+        """The time of each training example, if they have times."""
+        return train.times if isinstance(train := self._examples["train"], TimedBatch) else None
 
     def get_dataset(self, dataset_type: str, ctx: Context) -> Dataset:
         if dataset_type not in self._examples:

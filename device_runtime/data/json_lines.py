@@ -1,12 +1,13 @@
 """JSON Lines, with an object for each example: a table like any other or, where a field holds lists, named arrays.
 
-Lines become arrays a few mebibytes at a time. A field that is not asked for may be missing, or hold anything.
+Lines become arrays a few mebibytes at a time. A field that is not asked for may be missing, or hold anything. A
+program's list of dicts is read by the same rules.
 """
 
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TextIO
 
@@ -27,7 +28,9 @@ _MAX_LINE = MAX_LINE_MEBIBYTES * 2**20
 _FIRST_LINES = 3
 """A comment may come first, and should be refused as JSON Lines and not as a table."""
 _OBJECT = re.compile(r'\s*+\{\s*+".*\}[ \t]*\n')
-_KINDS = {str: "text", list: "lists", dict: "objects", type(None): "null"}
+_KINDS = {str: "text", list: "lists", dict: "objects", type(None): "null"} | dict.fromkeys(
+    (bool, int, float), "numbers"
+)
 
 
 def is_json_lines(text: TextIO) -> bool:
@@ -38,8 +41,55 @@ def is_json_lines(text: TextIO) -> bool:
 
 
 def open_json_lines(text: TextIO, origin: str) -> Records:
-    fields = _Fields(text, origin)
-    return _JsonArrays(fields) if fields.has_lists else _JsonTable(fields)
+    return _Fields(_blocks(text, origin), origin, "line").records()
+
+
+def open_dicts(examples: Sequence[Any], origin: str) -> Records:
+    """Open a program's list with a dict for each example. Messages count them from 0."""
+    if not examples:
+        raise DataError(f"{origin} is an empty list; add a dict for each example")
+    block = {}
+    for number, example in enumerate(examples):
+        if not (isinstance(example, Mapping) and example and all(isinstance(name, str) for name in example)):
+            raise DataError(
+                f'{origin}, record {number}: is not a dict of values by name, such as {{"age": 39, "y": 0}}'
+            )
+        block[number] = {name: _as_json(value) for name, value in example.items()}
+    return _Fields([block], origin, "record").records()
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") and not isinstance(value, np.datetime64) else value
+
+
+def _blocks(text: TextIO, origin: str) -> Iterator[dict[int, dict[str, Any]]]:
+    """Yield some examples at a time, by the numbers of their lines."""
+    block, size = {}, 0
+    for number, line in enumerate(iter(lambda: text.readline(_MAX_LINE + 1), ""), 1):
+        if not line.isspace():
+            block[number] = _example(line, f"{origin}, line {number}")
+        if (size := size + len(line)) >= CHUNK_BYTES and block:
+            yield block
+            block, size = {}, 0
+    if block:
+        yield block
+
+
+def _example(line: str, place: str) -> dict[str, Any]:
+    if len(line) > _MAX_LINE:
+        raise DataError(f"{place}: is over {MAX_LINE_MEBIBYTES} MiB, which is the limit; divide the example")
+    try:
+        example = json.loads(line)
+    except (RecursionError, ValueError) as error:
+        reason = "nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", "a huge number")
+        raise DataError(f"{place}: is not JSON ({reason}); write one whole object on each line") from None
+    if not isinstance(example, dict) or not 0 < len(example) <= MAX_FIELDS:
+        raise DataError(
+            f'{place}: is not an object of 1 to {MAX_FIELDS:,} fields; write one such as {{"x": [3, 1, 4], "y": 0}}'
+        )
+    return example
 
 
 class UnevenValues(ValueError):
@@ -66,7 +116,7 @@ def from_json(values: list[Any]) -> Rows:
             )
         values = [value for row in values for value in row]
     if kinds != {str} and not kinds <= {bool, int, float}:
-        found = " and ".join(sorted({_KINDS.get(kind, "numbers") for kind in kinds}))
+        found = " and ".join(sorted({_KINDS.get(kind, kind.__name__) for kind in kinds}))
         raise UnevenValues(f"holds {found}; store only numbers or only text, at most {MAX_AXES} lists deep")
     dtype: Any = np.dtypes.StringDType() if str in kinds else float if float in kinds else int if int in kinds else bool
     try:
@@ -79,27 +129,44 @@ def from_json(values: list[Any]) -> Rows:
 
 
 class _Fields(Mapping[str, Rows]):
-    """The fields of the first line, each with a row for every line. Asking for one that has a fault raises it."""
+    """The examples' fields, each with a row for every one. Asking for one that makes no array raises its fault."""
 
-    def __init__(self, text: TextIO, origin: str) -> None:
-        self.origin, self.has_lists = origin, False
+    def __init__(self, blocks: Iterable[dict[int, dict[str, Any]]], origin: str, unit: str) -> None:
+        """`unit` is what messages call an example, before its number."""
+        self.origin, self._unit, self._has_lists = origin, unit, False
         self._first: dict[str, Any] = {}
+        """Each field's value in the first example, or None if only a later one has the field."""
         self._faults: dict[str, str] = {}
-        pieces, lines = defaultdict[str, list[Rows]](list), []
-        for examples in self._blocks(text):
-            lines.append(np.array(list(examples)))
-            for name in self._first.keys() - self._faults.keys():
-                if (piece := self._piece(name, examples)) is not None:
-                    pieces[name].append(piece)
+        self._pieces, lines = defaultdict[str, dict[int, Rows]](dict), list[int]()
+        """The values of each field, by the row at which each block starts."""
+        for examples in blocks:
+            if not self._first:
+                self._first = dict(next(iter(examples.values())))
+                self._has_lists = list in map(type, self._first.values())
+            present = dict.fromkeys(name for example in examples.values() for name in example)
+            for name in present:
+                if name not in self._first and len(self._first) < MAX_FIELDS:
+                    self._first[name], self._faults[name] = (
+                        None,
+                        self._missing(lines[0] if lines else min(examples), name),
+                    )
+            for name in self._first:
+                if (piece := None if name in self._faults else self._piece(name, examples)) is not None:
+                    self._pieces[name][len(lines)] = piece
+                elif name in present:
+                    self._pieces[name][len(lines)] = _loose(example.get(name) for example in examples.values())
+            lines += examples
         if not lines:
             raise DataError(f"{origin} has no whole line; add the examples")
-        self.lines = np.concatenate(lines)
-        self._arrays = {}
+        self.lines = np.array(lines)
         for name in self._first.keys() - self._faults.keys():
             try:
-                self._arrays[name] = _joined(pieces.pop(name))
+                self._pieces[name] = {0: _joined(list(self._pieces[name].values()))}
             except ValueError:
-                self._faults[name] = _unlike(origin, name)
+                self._faults[name] = self._unlike(name)
+
+    def records(self) -> Records:
+        return _JsonArrays(self) if self._has_lists else _JsonTable(self)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._first)
@@ -110,41 +177,28 @@ class _Fields(Mapping[str, Rows]):
     def __getitem__(self, name: str) -> Rows:
         if name in self._faults:
             raise DataError(self._faults[name])
-        return self._arrays[name]
+        return self._pieces[name][0]
 
     def field(self, values: Rows, name: str, first_row: int = 0, *, is_column: bool = False) -> Field:
-        columns = (name,) if is_column else None
-        return _LineField.of(values, self.origin, name, columns=columns, first_row=first_row, lines=self.lines)
+        place = {"columns": (name,) if is_column else None, "first_row": first_row}
+        return _LineField.of(values, self.origin, name, **place, lines=self.lines, unit=self._unit)
 
-    def _blocks(self, text: TextIO) -> Iterator[dict[int, dict[str, Any]]]:
-        """Yield some examples at a time, by the numbers of their lines."""
-        block, size = {}, 0
-        for number, line in enumerate(iter(lambda: text.readline(_MAX_LINE + 1), ""), 1):
-            if not line.isspace():
-                block[number] = example = self._example(line, f"{self.origin}, line {number}")
-                if not self._first:
-                    self._first, self.has_lists = example, list in map(type, example.values())
-            if (size := size + len(line)) >= CHUNK_BYTES and block:
-                yield block
-                block, size = {}, 0
-        if block:
-            yield block
+    def cells(self, name: str) -> Field:
+        if name not in self._faults:
+            return self.field(self[name], name, is_column=True).as_cells()
+        values = np.full(len(self.lines), None)
+        for start, piece in self._pieces[name].items():
+            values[start : start + len(piece)] = _loose(piece)
+        return self.field(values, name, is_column=True).as_cells()
 
-    def _example(self, line: str, place: str) -> dict[str, Any]:
-        if len(line) > _MAX_LINE:
-            raise DataError(f"{place}: is over {MAX_LINE_MEBIBYTES} MiB, which is the limit; divide the example")
-        try:
-            example = json.loads(line)
-        except (RecursionError, ValueError) as error:
-            reason = (
-                "nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", "a huge number")
-            )
-            raise DataError(f"{place}: is not JSON ({reason}); write one whole object on each line") from None
-        if not isinstance(example, dict) or not 0 < len(example) <= MAX_FIELDS:
-            raise DataError(
-                f'{place}: is not an object of 1 to {MAX_FIELDS:,} fields; write one such as {{"x": [3, 1, 4], "y": 0}}'
-            )
-        return example
+    def _missing(self, number: int, name: str) -> str:
+        return f"{self._place(number, name)}: is missing; fill it in, or remove the {self._unit}"
+
+    def _unlike(self, name: str) -> str:
+        return f"{self.origin}, field {name!r:.60}: differs in form between {self._unit}s; write them all alike"
+
+    def _place(self, number: int, name: str) -> str:
+        return f"{self.origin}, {self._unit} {number}, field {name!r:.60}"
 
     def _piece(self, name: str, examples: Mapping[int, Mapping[str, Any]]) -> Rows | None:
         """Return some lines' values of a field, or note the first line at fault and return None."""
@@ -159,15 +213,16 @@ class _Fields(Mapping[str, Rows]):
             try:
                 from_json([first, value])
             except UnevenValues as error:
-                problem = "is missing; fill it in, or remove the line" if value is None else str(error)
-                self._faults[name] = f"{self.origin}, line {number}, field {name!r:.60}: {problem}"
+                fault = self._missing(number, name) if value is None else f"{self._place(number, name)}: {error}"
+                self._faults[name] = fault
                 return None
-        self._faults[name] = _unlike(self.origin, name)
+        self._faults[name] = self._unlike(name)
         return None
 
 
-def _unlike(origin: str, name: str) -> str:
-    return f"{origin}, field {name!r:.60}: differs in form between lines; write them all alike"
+def _loose(values: Iterable[Any]) -> Array:
+    """Return values of any types, one to a row. Lists and objects can be no cells, so only their type is kept."""
+    return np.fromiter((type(value)() if type(value) in (list, dict) else value for value in values), object)
 
 
 def _joined(pieces: Sequence[Rows]) -> Rows:
@@ -181,19 +236,24 @@ class _LineField(Field):
     """A field whose faults are reported by their lines."""
 
     lines: Array
+    unit: str
 
     def fault(self, problem: str) -> DataError:
         return DataError(f"{self.origin}, field {', '.join(map(repr, self.columns or [self.name])):.300}: {problem}")
 
     def place(self, row: int, offset: int = 0) -> str:
         name = self.columns[offset] if self.columns else self.name
-        return f"{self.origin}, line {self.lines[self.first_row + row]}, field {name!r}"
+        return f"{self.origin}, {self.unit} {self.lines[self.first_row + row]}, field {name!r}"
 
 
 class _JsonArrays(Arrays):
     def __init__(self, fields: _Fields) -> None:
         super().__init__(fields, fields.origin)
         self._fields = fields
+
+    def cells(self, column: str) -> Field:
+        self._require(column)
+        return self._fields.cells(column)
 
     def _as_field(self, rows: Rows, name: str, first_row: int) -> Field:
         return self._fields.field(rows, name, first_row)
@@ -206,6 +266,9 @@ class _JsonTable(TypedColumns):
 
     def chunks(self, names: Sequence[str]) -> Iterator[dict[str, Rows]]:
         yield {name: self._column(self._find(name)).values for name in names}
+
+    def cells(self, column: str) -> Field:
+        return self._fields.cells(self._header[self._find(column)])
 
     def _column(self, position: int) -> Field:
         name = self._header[position]

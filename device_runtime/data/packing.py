@@ -8,6 +8,7 @@ import math
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
+from datetime import date
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -100,6 +101,8 @@ def _check_names(example: Mapping[str, Any]) -> None:
 
 def _plain(value: Any) -> Array:
     """Return a field's value as an array of finite numbers or of text. An error's message follows the field's name."""
+    if value is None or isinstance(value, date):  # These are kept as a table has them, in which a gap is an empty cell.
+        value = "" if value is None else str(value)
     values = _nested(value, MAX_AXES)
     if not values.size:
         raise DataError("is empty; leave the field out")

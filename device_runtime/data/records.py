@@ -6,10 +6,14 @@ A field changes its dtype or its shape only where that keeps its meaning. Any ot
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from datetime import date
+from decimal import Decimal
 from typing import Any, Self
+from uuid import UUID
 
 import numpy as np
 
+from device_runtime.cells import Cell, is_gap, number_in
 from device_runtime.errors import DataError
 from device_runtime.ragged import Ragged, Rows
 from device_runtime.specs import DType
@@ -78,6 +82,19 @@ class Field:
             self.refuse(self.values == "", "is empty; fill it in, or remove the row")
         return self
 
+    def as_cells(self) -> Self:
+        """Return the field with one `Cell` for each example, or raise if an example has anything else."""
+        if self.lengths is not None or math.prod(self.shape) != 1:
+            raise self.fault(f"each example has shape {list(self.shape)}, but a column holds single values")
+        values = self.values.ravel()
+        if values.dtype.kind in "fiuTU":
+            return self.holding(values)
+        values = values.astype("datetime64[us]") if values.dtype.kind == "M" else values
+        cells = np.array([_as_cell(value) for value in values.tolist()], object)
+        kinds = self.holding(np.array([f"a {type(value).__name__}" for value in values])) if None in cells else self
+        kinds.refuse(np.equal(cells, None), "is not a number, a date or valid text; store one of those")  # type: ignore[call-overload]
+        return self.holding(cells)
+
     def fault(self, problem: str) -> DataError:
         """Return an error about the whole field."""
         if self.columns is None:
@@ -90,7 +107,7 @@ class Field:
         if wrong.any():
             position = int(wrong.argmax())
             value = self.values[np.unravel_index(position, self.values.shape)]
-            shown = f"{str(value)!r:.60}" if self.is_text else str(value).removesuffix(".0")
+            shown = f"{str(value)!r:.60}" if isinstance(value, str) else str(value).removesuffix(".0")
             rows = np.asarray(wrong.reshape(len(self.values), -1).any(axis=1))
             if self.lengths is not None:
                 rows = np.logical_or.reduceat(rows, self.lengths.cumsum() - self.lengths)
@@ -117,8 +134,28 @@ class Field:
         return f"{self.origin}, row {number}, column {self.columns[offset]!r}"
 
 
+def _as_cell(value: Any) -> Cell | None:
+    """Return a program's value as a cell, or None if it cannot be one."""
+    if isinstance(value, np.datetime64):
+        value = value.astype("datetime64[us]")
+    value = value.item() if getattr(value, "shape", None) == () else value
+    if value is None or type(value).__name__ in ("NAType", "NaTType"):  # These are the gaps of pandas.
+        return ""
+    if isinstance(value, date | Decimal | UUID):
+        return str(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else value
+    try:
+        return (value if isinstance(value, bytes) else str.encode(value)).decode()
+    except (TypeError, UnicodeError):
+        return None
+
+
+NOT_A_NUMBER = "correct it, or give the column another type in data.columns"
+
+
 class Records:
-    """An open data file. Each method raises DataError if its array or column is absent, or has a gap in it."""
+    """An open data file. A method raises DataError if what it reads is absent, or has a gap where none may be."""
 
     origin: str
     """What messages call the file."""
@@ -146,6 +183,23 @@ class Records:
         """Return the labels, as finite numbers or as text."""
         raise NotImplementedError
 
+    def cells(self, column: str) -> Field:
+        """Return a column as it is stored, gaps and all, with a `Cell` for each row."""
+        raise NotImplementedError
+
+    def amounts(self, column: str) -> Field:
+        """Return a column of numbers as float64, with NaN for each gap."""
+        field = self.cells(column)
+        if field.values.dtype.kind in "fiu":
+            values = field.values.astype(np.float64)
+            is_wrong = np.isinf(values)
+        else:
+            cells, indices = distinct(field.values)
+            values = np.array([number_in(cell) for cell in cells])[indices]
+            is_wrong = ~np.isfinite(values) & ~np.array([is_gap(cell) for cell in cells])[indices]
+        field.refuse(is_wrong, f"is not a finite number such as 1250.5; {NOT_A_NUMBER}")
+        return field.holding(values)
+
     def has_vector(self, name: str, columns: Sequence[str]) -> bool:
         """Return whether what `columns` would make is stored whole, as `name`, in their place."""
         return False
@@ -155,9 +209,9 @@ class Records:
         raise NotImplementedError
 
 
-def distinct(values: Array) -> tuple[list[str], Array]:
-    """Return the different texts in the order of their first appearance, and each value's index among them."""
-    seen: dict[str, int] = {}
+def distinct(values: Array) -> tuple[list[Any], Array]:
+    """Return the different values in the order of their first appearance, and each value's index among them."""
+    seen: dict[Any, int] = {}
     flat = values.ravel()
     pieces = (flat[start : start + _TEXTS_AT_ONCE].tolist() for start in range(0, flat.size, _TEXTS_AT_ONCE))
     indices = np.fromiter((seen.setdefault(text, len(seen)) for piece in pieces for text in piece), np.int64, flat.size)

@@ -1,24 +1,26 @@
 """A job's examples among those of an `ExampleStore`.
 
 A store outlives an app's versions, and serves many jobs. So an example that lacks a field of the job, or whose shape or
-value does not fit it, is no mistake: it is left out, and stays in the store for another job.
+value does not fit it, is no mistake: it is left out, and stays in the store for another job. Where the job encodes raw
+columns, one that an example lacks is a gap, unless the example has none of them.
 """
 
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from device_runtime.bundle.manifest import Manifest
-from device_runtime.data.examples import ArraySource, select_examples
+from device_runtime.data.examples import ArraySource, TimedBatch, columns_in, select_examples
 from device_runtime.data.packing import PackedExample, unpack
 from device_runtime.data.records import Field, UnfitRows
 from device_runtime.data.store_file import Revision, StoreFile
 from device_runtime.data.table import Columns
 from device_runtime.errors import DataError
-from device_runtime.interfaces import Batch, concatenated, take
+from device_runtime.interfaces import concatenated, take
 from device_runtime.tensors import Array
 
 _log = logging.getLogger(__name__)
@@ -39,6 +41,15 @@ class _Fields(Columns):
     def label(self, name: str, classes: Sequence[str] | None) -> Field:
         return self._field(self._find(name))
 
+    def cells(self, column: str) -> Field:
+        if self._matches(column):
+            return self._field(self._find(column)).as_cells()
+        return Field(np.full(len(self._arrays[0]), np.nan), self.origin, column)
+
+    def require_any(self, columns: Sequence[str]) -> None:
+        if columns and not any(map(self._matches, columns)):
+            self._find(columns[0])
+
     def has_vector(self, name: str, columns: Sequence[str]) -> bool:
         is_whole = any(self._arrays[position].ndim > 1 for position in self._matches(name))
         return is_whole and not all(map(self._matches, columns))
@@ -56,6 +67,11 @@ class _Fields(Columns):
 
     def _field(self, position: int) -> Field:
         return Field(self._arrays[position], self.origin, self._header[position])
+
+
+class _Part(NamedTuple):
+    ids: Array
+    examples: TimedBatch
 
 
 class FollowedStore:
@@ -84,8 +100,7 @@ class FollowedStore:
 
     def _start_again(self) -> None:
         self._revision: Revision | None = None
-        self._fitted: list[tuple[Array, Batch]] = []
-        """Ids, and the examples that have them."""
+        self._fitted: list[_Part] = []
         self._source = ArraySource(None)
         self._has_warned = False
 
@@ -106,30 +121,35 @@ class FollowedStore:
             if page.ids is not None:
                 break
         self._fitted = _merged(fitted, page.ids)
-        self._revision, self._source = page.revision, ArraySource(self._fitted[0][1] if self._fitted else None)
+        self._revision, self._source = page.revision, ArraySource(self._fitted[0].examples if self._fitted else None)
 
-    def _fit_alike(self, examples: Mapping[int, PackedExample], manifest: Manifest) -> tuple[Array, Batch] | None:
+    def _fit_alike(self, examples: Mapping[int, PackedExample], manifest: Manifest) -> _Part | None:
         """Fit examples of one layout by the rules for any data, leaving out those that the rules refuse."""
         ids, arrays = np.array(list(examples)), unpack(list(examples.values()))
-        columns = {name: feature.columns for name, feature in manifest.stored_features.items()}
+        added = np.array([example.added for example in examples.values()])
+        sources = {name: feature.source for name, feature in manifest.stored_features.items()}
         while len(ids):
             try:
-                fitted = select_examples(_Fields(arrays), columns, manifest.labels).fit(manifest)
-                return ids, take(fitted, np.arange(len(ids)))  # A copy holds on to no other field.
+                (fields := _Fields(arrays)).require_any(columns_in(manifest.encodings))
+                stored = select_examples(fields, sources, manifest.labels, manifest.holdout_time)
+                copy = take(stored.fit(manifest), np.arange(len(ids)))  # It holds on to no other field.
+                return _Part(ids, TimedBatch(copy, stored.times.values if stored.times else added))
             except DataError as error:
                 if not self._has_warned:
                     self._has_warned = True
                     _log.warning("%s: leaving out examples that do not fit the job: %s", self._store.path, error)
                 if not isinstance(error, UnfitRows):
                     break
-                ids, arrays = ids[~error.rows], {name: values[~error.rows] for name, values in arrays.items()}
+                ids, added = ids[~error.rows], added[~error.rows]
+                arrays = {name: values[~error.rows] for name, values in arrays.items()}
         return None
 
 
-def _merged(parts: Sequence[tuple[Array, Batch]], kept: Array) -> list[tuple[Array, Batch]]:
+def _merged(parts: Sequence[_Part], kept: Array) -> list[_Part]:
     """Return the examples whose ids are in `kept` as one part, in the order of their ids, or else no part."""
     ids = np.concatenate([np.empty(0, np.int64), *(ids for ids, _ in parts)])
     order = np.argsort(ids)
     if not len(rows := order[np.isin(ids[order], kept)]):
         return []
-    return [(ids[rows], take(concatenated([batch for _, batch in parts]), rows))]
+    times = np.concatenate([examples.times for _, examples in parts])[rows]
+    return [_Part(ids[rows], TimedBatch(take(concatenated([examples for _, examples in parts]), rows), times))]

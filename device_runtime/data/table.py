@@ -16,16 +16,22 @@ from typing import Literal, NamedTuple, TextIO
 
 import numpy as np
 
+from device_runtime.cells import is_gap
 from device_runtime.data.delimited import CELL_END, MAX_TITLE_ROWS, folded, parse_grid
-from device_runtime.data.records import Field, Records
+from device_runtime.data.records import NOT_A_NUMBER, Field, Records, distinct
 from device_runtime.errors import DataError, suggest
 from device_runtime.ragged import Rows
 from device_runtime.tensors import Array
 
 Mark = Literal[".", ","]
 
+ENCODE_OR_LEAVE_OUT = (
+    "correct it, encode the table with `data.columns: auto`, or list the columns to use in data.features"
+)
+
 _VOTES_PER_COLUMN = 20
 _MISSING = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"}
+_FILL = "fill it in, or remove the row. A feature's gaps can also be filled by a rule in data.columns"
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 
 # For each decimal mark, the characters that may group thousands beside it.
@@ -96,7 +102,7 @@ class Columns(Records):
             raise DataError(f"{self.origin} has no column left over for the input {name!r}; add the features")
         positions = [self._find(column) for column in columns]
         for index, position in enumerate(positions):
-            field = self._numbers(position, "correct it, or list the columns to use in data.features")
+            field = self._numbers(position, ENCODE_OR_LEAVE_OUT)
             if not index:
                 values = np.empty((len(field.values), len(positions)))
             values[:, index] = field.values
@@ -187,6 +193,12 @@ class Table(Columns):
     def identifiers(self, name: str) -> Field:
         return self._whole(self._find(name)).words()
 
+    def cells(self, column: str) -> Field:
+        return self._whole(self._find(column)).stripped()
+
+    def amounts(self, column: str) -> Field:
+        return self._whole(self._find(column)).numbers(NOT_A_NUMBER, with_gaps=True)
+
     def _numbers(self, position: int, fix: str) -> Field:
         return self._whole(position).numbers(fix)
 
@@ -252,24 +264,29 @@ class _Column(NamedTuple):
         cells = [cell.strip() for cell in self.cells.split(CELL_END)]
         return self.place.holding(np.array(cells, np.dtypes.StringDType()))
 
-    def words(self, allowed: Sequence[str] = ()) -> Field:
+    def words(self, allowed: Sequence[str] = (), fix: str = "fill it in, or remove the row") -> Field:
         """Return the cells as text, refusing missing values. `allowed` are words that would otherwise mean one."""
         field, gaps = self.stripped(), _MISSING.difference(allowed)
         cells = field.values.tolist()
-        field.refuse(np.array([cell in gaps for cell in cells]), "is a missing value; fill it in, or remove the row")
+        field.refuse(np.array([cell in gaps for cell in cells]), f"is a missing value; {fix}")
         field.refuse(np.array(["\n" in cell for cell in cells]), "runs over several lines; look for a stray quote")
         return field
 
-    def numbers(self, fix: str) -> Field:
+    def numbers(self, fix: str, *, with_gaps: bool = False) -> Field:
+        """Return the cells as finite numbers or, `with_gaps`, as NaN where they are missing."""
         values = read_numbers(self.cells, self.mark or ".")
-        if not np.isfinite(values).all():
+        if (is_wrong := ~np.isfinite(values)).any():
             has_numbers = np.isfinite(values).any() or np.isfinite(read_numbers(self.cells, ".")).any()
             written = " with a decimal comma, as the others have" if self.mark == "," and has_numbers else ""
-            self.words().refuse(~np.isfinite(values), f"is not a finite number{written}; {fix}")
+            field = self.stripped() if with_gaps else self.words(fix=_FILL)
+            if with_gaps:
+                cells, indices = distinct(field.values[is_wrong])
+                is_wrong[is_wrong.copy()] = ~np.array([is_gap(cell) for cell in cells])[indices]
+            field.refuse(is_wrong, f"is not a finite number{written}; {fix}")
         # Where semicolons separate the columns, a point may well group thousands.
         for sign in ",." if self.delimiter == ";" else ",":
             if self.mark is None and sign in self.cells:
-                self.words().refuse(
+                self.stripped().refuse(
                     np.array([sign in cell for cell in self.cells.split(CELL_END)]),
                     "could have decimals or thousands; save without thousands separators, or with four decimals",
                 )

@@ -5,25 +5,31 @@ or its label change, and its first few copies are on the same side. Further copi
 common input, and are split like any others. Otherwise, where features take few values, some would never be
 trained on.
 
+By time, a device holds back its latest examples, but for any that tie with one that trains. A missing time is the
+earliest. The device notes the latest time that it has trained on, and scores only later examples. Examples that have no
+times at all are taken to be in order.
+
 A stored bundle whose `holdout_by` is `row` splits by row number instead, since its devices have already trained by that
-rule. There a device records the examples that it trains on, so that it never scores them even if its rows move.
+rule. Wherever the order of rows decides, a device records the examples that it trains on, so that it never scores them
+even if its rows move.
 """
 
 import hashlib
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from device_runtime.bundle.manifest import Manifest
-from device_runtime.data.examples import ArrayDataset, all_examples
+from device_runtime.data.examples import ArrayDataset, ArraySource, all_examples
 from device_runtime.interfaces import Batch, Context, Dataset, DataSource, rows_in, take
 from device_runtime.pipeline.state import DeviceState
 from device_runtime.ragged import Ragged
 from device_runtime.tensors import Array, Tensors
 
 _OWNER = "holdout"
-_TRAINED, _TRAINED_ON_ALL = "trained", "trained_on_all"
+_TRAINED, _TRAINED_ON_ALL, _TRAINED_UNTIL = "trained", "trained_on_all", "trained_until"
 _GOLDEN = np.uint32(2654435761)
 _COPIES_KEPT_TOGETHER = 4
 
@@ -62,7 +68,7 @@ class HoldoutSource(DataSource):
     """Splits a device's data into training and test examples for one task, unless it has test examples already."""
 
     def __init__(self, source: DataSource, manifest: Manifest, state: DeviceState) -> None:
-        self._source, self._share, self._by_row = source, manifest.holdout or 0.0, manifest.holdout_by == "row"
+        self._source, self._share, self._rule = source, manifest.holdout or 0.0, manifest.holdout_by
         self._notes = state.kept_by(_OWNER)
         self._new_notes: Tensors = {}
         self._is_strict = bool(manifest.privacy and manifest.privacy.noises_steps)
@@ -83,15 +89,34 @@ class HoldoutSource(DataSource):
             return test if dataset_type == "test" else dataset
         if (examples := _whole(dataset)) is None:
             return ArrayDataset(None)
-        hashes = fingerprints(examples)
-        draws = np.arange(1, len(hashes) + 1, dtype=np.uint32) * _GOLDEN if self._by_row else _spread_copies(hashes)
-        is_held, trained = draws / 2**32 < self._share, self._notes.get(_TRAINED, np.empty(0, np.int64))
+        is_held, is_unseen, notes = self._split(examples)
         if dataset_type == "test":
-            is_unseen = ~np.isin(hashes, trained) & (_TRAINED_ON_ALL not in self._notes)
-            return ArrayDataset(take(examples, is_held & is_unseen))
-        if self._by_row:
-            self._new_notes[_TRAINED] = np.union1d(trained, hashes[~is_held])
+            return ArrayDataset(take(examples, is_held & is_unseen & (_TRAINED_ON_ALL not in self._notes)))
+        self._new_notes |= notes
         return ArrayDataset(take(examples, ~is_held))
+
+    def _split(self, examples: Batch) -> tuple[Array, Array, Tensors]:
+        """Return which examples are held back, which were never trained on, and what to note if the others now are."""
+        times = self._source.times if self._rule == "time" and isinstance(self._source, ArraySource) else None
+        if times is not None:
+            # A device's state holds no float64, so the note has that number's bits.
+            until = (
+                self._notes[_TRAINED_UNTIL].view(np.float64) if _TRAINED_UNTIL in self._notes else np.array([-np.inf])
+            )
+            until = np.maximum(until, np.sort(times)[self._trainable(len(times)) - 1])
+            return times > until, times > until, {_TRAINED_UNTIL: until.view(np.int64)}
+        hashes, trained = fingerprints(examples), self._notes.get(_TRAINED, np.empty(0, np.int64))
+        numbers = np.arange(1, len(hashes) + 1, dtype=np.uint32)
+        if self._rule == "time":
+            is_held = numbers > self._trainable(len(hashes))
+        else:
+            is_held = (numbers * _GOLDEN if self._rule == "row" else _spread_copies(hashes)) / 2**32 < self._share
+        notes = {} if self._rule == "content" else {_TRAINED: np.union1d(trained, hashes[~is_held])}
+        return is_held, ~np.isin(hashes, trained), notes
+
+    def _trainable(self, count: int) -> int:
+        """Return how many of `count` examples in order of time are not among the latest."""
+        return max(count - math.floor(self._share * count + 0.5), 1)
 
     def kept_in(self, state: DeviceState) -> DeviceState:
         """Return `state` with the record of what this task has trained on."""

@@ -43,6 +43,8 @@ OTHER_ABILITIES = {
     "Secure.exact_buffers": Ability("buffers in a secure sum", lambda manifest: manifest.exact_buffers),
     "Evaluation.by_content": Ability("a holdout by content", lambda manifest: manifest.holdout_by == "content"),
     "Evaluation.private": Ability("private evaluation", lambda manifest: manifest.private_scores),
+    "Evaluation.by_time": Ability("a holdout by time", lambda manifest: manifest.holdout_by == "time"),
+    "Data.columns": Ability("data.columns", lambda manifest: manifest.encodings),
     "Job.eligibility": Ability("eligibility", lambda manifest: manifest.eligibility),
     "Model.local": Ability("model.local", lambda manifest: any(spec.local for spec in manifest.weights)),
 }

@@ -93,7 +93,8 @@ def export(
             transforms=not no_transforms,
             skip=skip or (),
         )
-    answer(asdict(result) | {"path": str(result.path)}, dict(_export_sheet(result)), as_json=as_json)
+    paths = {"path": str(result.path), "encoding": result.encoding and str(result.encoding)}
+    answer(asdict(result) | paths, dict(_export_sheet(result)), as_json=as_json)
 
 
 def _export_sheet(result: ExportResult) -> Iterator[tuple[str, str | list[str]]]:
@@ -112,6 +113,8 @@ def _export_sheet(result: ExportResult) -> Iterator[tuple[str, str | list[str]]]
         yield "Batch", f"1 to {result.max_batch:,} rows" if result.max_batch else "any number of rows"
     for name, (least, most) in (result.lengths or {}).items():
         yield "Length", f"{name} from {least:,} to {most:,}"
+    if result.encoding:
+        yield "Encoding", f"{result.encoding}, by which `Encoder` makes the inputs of raw records"
     if result.transforms:
         yield "Includes", result.transforms
     if result.pre_transforms:

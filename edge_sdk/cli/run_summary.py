@@ -36,7 +36,7 @@ def _rows(result: RunResult) -> Iterator[tuple[str, str | list[str]]]:
     from host.privacy.statement import SEEDED_NOISE
     from host.records import FleetSummary
     from host.reporting.summary import fleet_facts
-    from host.store.names import MODEL, REPORT
+    from host.store.names import COLUMNS, MODEL, REPORT
 
     ending = figures.ending("cancelled" if result.cancelled else result.stopped, result.rounds, result.early_stop)
     yield "Run", ending + figures.if_untrained(result.rounds, result.collapses)
@@ -68,5 +68,7 @@ def _rows(result: RunResult) -> Iterator[tuple[str, str | list[str]]]:
         epsilon, delta = figures.number(result.privacy["epsilon"]), result.privacy["delta"]
         spent = f"ε = {epsilon}, at δ = {delta:g}, for the device that has spent the most"
         yield "Privacy", [spent, f"but {SEEDED_NOISE}"] if "seeded_noise" in result.privacy else spent
+    if (result.folder / COLUMNS).exists():
+        yield "Columns", str(result.folder / COLUMNS)
     yield "Model", str(result.folder / MODEL)
     yield "Report", str(result.folder / REPORT)

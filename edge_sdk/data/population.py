@@ -16,7 +16,15 @@ import numpy as np
 
 from device_runtime.bundle.manifest import Manifest
 from device_runtime.data import ArrayDataset, ArraySource
-from device_runtime.data.examples import Labels, StoredExamples, UnpaddedDataset, fit_feature, numbered, shaped
+from device_runtime.data.examples import (
+    Labels,
+    StoredExamples,
+    TimedBatch,
+    UnpaddedDataset,
+    fit_feature,
+    numbered,
+    shaped,
+)
 from device_runtime.data.records import Field
 from device_runtime.data.sequences import completed, fitted_rows
 from device_runtime.interfaces import Batch, Dataset, DataSource, batch_of, concatenated, rows_in, take
@@ -82,6 +90,7 @@ class PooledRows:
         yield from (field.values for field in self.examples.features.values())
         yield from (numbered(field, labels[name].classes).values for name, field in self.examples.labels.items())
         yield from (field.lengths for field in self.examples.fields if field.lengths is not None)
+        yield from (field.values for field in [self.examples.times] if field)
 
 
 @dataclass(frozen=True)
@@ -156,16 +165,19 @@ class _FittedRows(NamedTuple):
     dtypes: Mapping[str, str]
     labels: Mapping[str, Rows]
     size: int
+    times: Array | None
 
     @classmethod
     def of(cls, examples: StoredExamples, manifest: Manifest) -> "_FittedRows":
         inputs = {name: _compact(examples.features[name], each) for name, each in manifest.stored_features.items()}
         inputs, labels = completed(inputs, examples.fit_labels(manifest), examples.features | examples.labels, manifest)
-        return cls(inputs, {name: feature.dtype for name, feature in manifest.features.items()}, labels, examples.rows)
+        dtypes = {name: feature.dtype for name, feature in manifest.features.items()}
+        return cls(inputs, dtypes, labels, examples.rows, examples.times.values if examples.times else None)
 
     def batch(self, rows: Array) -> Batch:
         inputs = {name: _pick(self.inputs[name], rows).astype(dtype, copy=False) for name, dtype in self.dtypes.items()}
-        return batch_of(inputs, {name: _pick(values, rows) for name, values in self.labels.items()})
+        examples = batch_of(inputs, {name: _pick(values, rows) for name, values in self.labels.items()})
+        return examples if self.times is None else TimedBatch(examples, self.times[rows])
 
 
 def _pick(values: Rows, rows: Array) -> Rows:

@@ -6,7 +6,7 @@ with the examples. What it finds in a large SQLite file is cached until the file
 
 import hashlib
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, combinations, pairwise
@@ -16,7 +16,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from device_runtime import tensors
-from device_runtime.data.examples import Labels, StoredExamples, select_examples, stored_names
+from device_runtime.columns import TimeColumn
+from device_runtime.data.examples import Labels, Sources, StoredExamples, columns_in, select_examples, stored_names
 from device_runtime.data.records import Field
 from device_runtime.errors import DataError, EdgeError
 from device_runtime.files import write_atomically
@@ -51,18 +52,19 @@ class _Block(NamedTuple):
 class ExampleReader:
     """Takes a job's inputs and labels from each client, as `select_examples` does."""
 
-    def __init__(self, source: ClientSource, columns: Mapping[str, Sequence[str] | None], labels: Labels) -> None:
+    def __init__(self, source: ClientSource, columns: Sources, labels: Labels, time: TimeColumn | None = None) -> None:
         if isinstance(source.data, Projectable):  # Check the names now, while a slip can be matched against them all.
-            select_examples(source.records, columns, labels)
-        stacked = (column for each in columns.values() for column in each or ())
+            select_examples(source.records, columns, labels, time)
+        stacked = [*columns_in(columns), *([time.column] if time else [])]
         self.source = source.projected([*columns, *stacked, *labels, *stored_names(labels)])
-        self.columns, self.labels = columns, labels
+        self.columns, self.labels, self.time = columns, labels, time
 
     def read(self, client_id: ClientId, client: ClientDataset) -> StoredExamples:
-        features, labels = select_examples(self.source.records_of(client_id, client), self.columns, self.labels)
+        records = self.source.records_of(client_id, client)
+        features, labels, times = select_examples(records, self.columns, self.labels, self.time)
         if any(self.columns.values()):  # A label is then a column too, in which `Walk` may be a slip for `walk`.
             labels = {name: replace(field, columns=field.columns or (name,)) for name, field in labels.items()}
-        return StoredExamples(features, labels)
+        return StoredExamples(features, labels, times)
 
 
 class _Blocks:
@@ -170,7 +172,8 @@ def _pooled(
         _PooledField.of(values, origin, field.name, columns=field.columns, places=places, starts=sizes.cumsum() - sizes)
         for values, field in zip(stacks, like.fields, strict=True)
     )
-    return StoredExamples({name: next(fields) for name in like.features}, {name: next(fields) for name in like.labels})
+    features, labels = ({name: next(fields) for name in names} for names in (like.features, like.labels))
+    return StoredExamples(features, labels, next(fields, None))
 
 
 class _Witness(NamedTuple):
@@ -293,7 +296,7 @@ def scan(reader: ExampleReader) -> tuple[ClientIndex, StoredExamples]:
     """Check every client, and return their index with the witness rows."""
     source, witnesses = reader.source, _Witnesses(reader.labels)
     labels = [(name, label.columns, bool(label.classes)) for name, label in reader.labels.items()]
-    key = repr((source.selection.split, reader.columns, labels))
+    key = repr((source.selection.split, reader.columns, labels, reader.time))
     index = _cached(source.database, key, lambda: _read_all(reader, witnesses))
     if not len(witnesses.clients):  # The index came from the cache, so the witnesses' clients are read again.
         for block in _Blocks(reader, source.data.get_clients(index.ids[index.witnesses])):

@@ -16,6 +16,8 @@ import numpy as np
 
 from device_runtime.data.arrays import Arrays
 from device_runtime.data.delimited import folded
+from device_runtime.data.device_data import InMemory
+from device_runtime.data.examples import records_in_memory
 from device_runtime.data.records import Field, Records, reshaped
 from device_runtime.data.table import Columns
 from device_runtime.errors import DataError, suggest
@@ -39,12 +41,12 @@ class Selection:
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """The shape of one example, for features that are stored flat."""
 
-    def open(self, given: Path | Mapping[str, Any] | FederatedData, origin: str) -> "RowSource | ClientSource":
+    def open(self, given: Path | InMemory | FederatedData, origin: str) -> "RowSource | ClientSource":
         """Open a file, a folder, or data that is already in memory. `origin` is what messages call it."""
         if isinstance(given, FederatedData):
             return ClientSource(given, self, origin)
         if not isinstance(given, Path):
-            return RowSource(Arrays(given, origin), self)
+            return RowSource(records_in_memory(given, origin), self)
         expected = [*self.labels, *filter(None, [self.client]), *self.features]
         only = [*self.features, *self.labels] if self.features and self.labels else None
         opened = open_dataset(given, expected=expected, only=only, split=self.split, shapes=self.shapes)
@@ -263,6 +265,9 @@ class ClientRecords(Arrays):
 
     def are_columns(self, names: Sequence[str]) -> bool:
         return all(_holds_single_values(self._features.get(self._spelling(name))) for name in names)
+
+    def cells(self, column: str) -> Field:
+        return super().cells(self._spelling(column))
 
     def feature(self, name: str, columns: Sequence[str] | None) -> Field:
         if not columns or (name in self._features and not self.are_columns([name])):

@@ -17,6 +17,7 @@ from device_runtime.interfaces import Dataset
 from device_runtime.metrics.scorecard import ACCURACY, Scorecard
 from device_runtime.privacy.guarantee import Guarantee
 from device_runtime.tensors import Tensors
+from edge_sdk.bundling import manifest_of_run
 from edge_sdk.emulator.conditions import Conditions, Workload
 from edge_sdk.emulator.eligibility import eligible_devices
 from edge_sdk.emulator.engines import check_devices, load_model
@@ -85,7 +86,7 @@ def prepare(job: Job, observer: Observer, run: Path | None = None) -> Plan:
     """Check, load and compile `job`. `run` is the folder whose run, if it has one, the job will resume."""
     check_devices(job)
     observer.stage("Loading the data")
-    data = load_data(job)
+    data = load_data(job, manifest_of_run(run))
     with naming(job.origin):
         eligible = eligible_devices(job.eligibility, data)
         federation = job.federation.for_population(len(eligible))

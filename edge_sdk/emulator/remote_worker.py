@@ -248,4 +248,6 @@ def _fit(data: JobData, manifest: Manifest) -> Population:
         if own is None or (own.columns and own.columns != wanted.columns):
             source = f"the columns {', '.join(wanted.columns):.300}" if wanted.columns else f"an array {name!r}"
             raise DataError(f"the served job takes {source}, unlike this job's data.features; join with the same job")
+    if data.encodings != manifest.encodings:
+        raise DataError("the served job has other data.columns than this one; join with the same job and data")
     return data.fit(manifest).population

@@ -18,6 +18,7 @@ import numpy as np
 from device_runtime.bundle.archive import Bundle
 from device_runtime.compression import Codec
 from device_runtime.data import ArraySource
+from device_runtime.data.examples import TimedBatch
 from device_runtime.failures import Failure
 from device_runtime.interfaces import Batch, DataSource, Signal, arrays_in, rows_in, take
 from device_runtime.pipeline.runner import Pipeline, TaskResult
@@ -251,4 +252,5 @@ def _size(examples: Batch) -> int:
 
 def _copy(examples: Batch) -> Batch:
     """Copy the examples, since a view would keep alive all of the block that it was read from."""
-    return take(examples, np.arange(rows_in(examples)))
+    copy = take(examples, np.arange(rows_in(examples)))
+    return TimedBatch(copy, examples.times.copy()) if isinstance(examples, TimedBatch) else copy

@@ -2,9 +2,9 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from device_runtime.bundle.eligibility import Eligibility
 from device_runtime.bundle.manifest import Manifest
+from device_runtime.columns import Encoding
 from device_runtime.data import ArrayDataset
 from device_runtime.data.arrays import Arrays
 from device_runtime.data.device_data import fit_records
@@ -29,13 +30,16 @@ from device_runtime.interfaces import Context, Dataset, concatenated, rows_in, t
 from device_runtime.randomness import SeededRandomness
 from device_runtime.specs import Feature
 from device_runtime.tensors import Array
+from edge_sdk.data.batching import ClientDataset
+from edge_sdk.data.examples import count_rows, join
 from edge_sdk.data.formats import splits_of
 from edge_sdk.data.labels import infer_classes
 from edge_sdk.data.partition import RowOwners, TooFewRows, assign_by_partition
 from edge_sdk.data.population import DealtRows, FittedData, PooledRows, SampledRows, StoredClients
 from edge_sdk.data.scan import ExampleReader, pool_clients
-from edge_sdk.data.source import ClientSource, RowSource, Selection
-from edge_sdk.job.inference import feature_columns, infer_feature, infer_label
+from edge_sdk.data.source import ClientRecords, ClientSource, RowSource, Selection
+from edge_sdk.job.columns import TrainingRows, encoded_feature, is_private, settle_columns, time_column
+from edge_sdk.job.inference import feature_sources, infer_feature, infer_label, require_label_column
 from edge_sdk.job.sequences import settle_sequences
 from edge_sdk.job.settings import DataSettings, Job, JobError
 from exporters.models.observed import ObservedLabel
@@ -70,6 +74,10 @@ class JobData:
         """The ids of the devices that train."""
         return self.devices.ids
 
+    @property
+    def encodings(self) -> dict[str, Encoding]:
+        return _encodings_of(self.features)
+
     def eligible(self, eligibility: Eligibility | None) -> Array:
         """Return the indices of the devices that have examples enough for the job."""
         return np.flatnonzero(self.devices.sizes >= ((eligibility and eligibility.min_examples) or 0))
@@ -103,7 +111,12 @@ class JobData:
         return digest.hexdigest()
 
 
-def load_data(job: Job) -> JobData:
+def _encodings_of(features: Mapping[str, Feature]) -> dict[str, Encoding]:
+    return {name: feature.encoding for name, feature in features.items() if feature.encoding}
+
+
+def load_data(job: Job, earlier: Manifest | None = None) -> JobData:
+    """Load the job's data. What an `earlier` bundle of the job has learnt of its columns is not learnt again."""
     if (data := job.data) is None:
         raise JobError(f"{job.origin} has no data; add a `data` section with path, and client or partition")
     source = _open(job, data, "path", data.split)
@@ -111,7 +124,14 @@ def load_data(job: Job) -> JobData:
     _require_default_label(job, data, source)
     if is_implied := _implies_label(job, data, [source, *filter(None, [test])]):
         job = job.replace(data=(data := data.replace(label=("y",))))
-    loaded = _from_rows(job, data, source) if isinstance(source, RowSource) else _from_clients(job, data, source)
+    if isinstance(source, RowSource):
+        _require_devices(job, data)
+        require_label_column(job, data, source.records)
+    job, encodings = settle_columns(job, partial(_training_rows, job, data, source), earlier)
+    if isinstance(source, RowSource):
+        loaded = _from_rows(job, data, source, encodings)
+    else:
+        loaded = _from_clients(job, data, source, encodings)
     loaded = replace(loaded, test=_read_test(job, test, loaded.features, loaded.labels)) if test else loaded
     parts = [part.examples for part in (loaded.devices, loaded.test) if part]
     features, observed = settle_sequences(job, loaded.features, loaded.observed, parts)
@@ -145,7 +165,7 @@ def load_test(job: Job, data: DataSettings, manifest: Manifest) -> Dataset | Non
         [(name, stored)] = job.labels.items()
         manifest = manifest.replace(labels={name: manifest.label.replace(name=name, columns=stored.columns)})
     if isinstance(source, RowSource):
-        return fit_records(source.records, manifest).get_dataset("train", Context())
+        return fit_records(source.records, manifest.replace(holdout_time=None)).get_dataset("train", Context())
     return _read_test(job, source, manifest.stored_features, manifest.labels).pooled(manifest)
 
 
@@ -157,7 +177,8 @@ def _open(job: Job, data: DataSettings, key: str, split: str | None) -> RowSourc
         origin = f"data.{key}"
     else:
         raise JobError(f"{job.origin}: data.{key} is not a file, so it has no split {split!r}; leave the split out")
-    return Selection(data.client, job.label_names, job.stored_features, split).open(given, origin)
+    time = [job.evaluation.time_column] if job.stored_features and job.evaluation.time_column and key == "path" else []
+    return Selection(data.client, job.label_names, (*job.stored_features, *time), split).open(given, origin)
 
 
 def _open_test(job: Job, data: DataSettings) -> RowSource | ClientSource | None:
@@ -174,37 +195,60 @@ def _open_test(job: Job, data: DataSettings) -> RowSource | ClientSource | None:
     return _open(job, data, "test_path", split)
 
 
-def _from_rows(job: Job, data: DataSettings, source: RowSource) -> JobData:
+def _require_devices(job: Job, data: DataSettings) -> None:
     if data.client is None and data.partition is None:
         raise JobError(
             f"{job.origin}: data: does not say which device has each row; add client (the array or column that names "
             "it) or a partition, such as {type: iid, clients: 100}"
         )
-    columns = feature_columns(job, data, source.records)
+
+
+def _training_rows(job: Job, data: DataSettings, source: RowSource | ClientSource) -> TrainingRows:
+    """Return the data as one table, with the rows that train. The deal depends on no feature, so it can come first."""
+    if isinstance(source, RowSource):
+        records, assignment = source.records, source.assignment
+    else:
+        clients = list(source.chunks())
+        records, assignment = ClientRecords(ClientDataset(join(clients)), source.origin), None
+        if not data.partition:
+            is_test = hold_out(len(clients), data.test_fraction, job.seed, job.origin)
+            return TrainingRows(records, np.repeat(~is_test, [count_rows(rows) for rows in clients]))
+    if not data.test_fraction:
+        return TrainingRows(records, slice(None))
+    examples = select_examples(records, {}, job.labels)
+    examples = examples if job.labels else examples._replace(features={"": records.cells(records.names()[0])})
+    dealt = _deal(job, data, examples, _labels(job, examples, source.class_names()), assignment)
+    assert isinstance(dealt, DealtRows)
+    return TrainingRows(records, np.sort(dealt.rows))
+
+
+def _from_rows(job: Job, data: DataSettings, source: RowSource, encodings: Mapping[str, Encoding]) -> JobData:
+    sources = feature_sources(job, data, source.records, encodings)
     # The client column is read first. If it were misspelt, it would pass for a feature and be blamed for holding text.
     assignment = source.assignment
-    examples = select_examples(source.records, columns, job.labels)
-    features, labels, observed = _describe(job, examples, source.class_names())
+    examples = select_examples(source.records, sources, job.labels, time_column(job, encodings))
+    features, labels, observed = _describe(job, examples, source.class_names(), encodings)
     return JobData(features, labels, observed, _deal(job, data, examples, labels, assignment))
 
 
-def _from_clients(job: Job, data: DataSettings, source: ClientSource) -> JobData:
+def _from_clients(job: Job, data: DataSettings, source: ClientSource, encodings: Mapping[str, Encoding]) -> JobData:
     if data.client:
         logger.warning("%s has clients of its own, so data.client is not used", source.origin)
-    reader = ExampleReader(source, feature_columns(job, data, source.records), job.labels)
+    sources = feature_sources(job, data, source.records, encodings)
+    reader = ExampleReader(source, sources, job.labels, time_column(job, encodings))
     if data.partition:
         examples = pool_clients(reader)
-        features, labels, observed = _describe(job, examples, None)
+        features, labels, observed = _describe(job, examples, None, encodings)
         return JobData(features, labels, observed, _deal(job, data, examples, labels, None))
     clients = StoredClients.of(reader)
-    features, labels, observed = _describe(job, clients.examples, None)
+    features, labels, observed = _describe(job, clients.examples, None, encodings)
     is_test = hold_out(len(clients.ids), data.test_fraction, job.seed, job.origin)
     devices, test = (clients.only(~is_test), clients.only(is_test)) if is_test.any() else (clients, None)
     return JobData(features, labels, observed, devices, test)
 
 
 def _describe(
-    job: Job, examples: StoredExamples, listed: Classes
+    job: Job, examples: StoredExamples, listed: Classes, encodings: Mapping[str, Encoding]
 ) -> tuple[dict[str, Feature], dict[str, StoredLabel], dict[str, ObservedLabel]]:
     """Return the inputs and the labels. `listed` are the file's own classes, which can only be a lone label's."""
     if job.objective and (both := examples.features.keys() & examples.labels):
@@ -212,13 +256,26 @@ def _describe(
             f"{job.origin}: data.label: {min(both)!r} is also what the batch calls an input; "
             "name the input under `inputs`, as in inputs: {row: {}}, or list others in data.features"
         )
-    features = {name: infer_feature(job, field) for name, field in examples.features.items()}
+    features = {
+        name: encoded_feature(job, name, encodings[name]) if name in encodings else infer_feature(job, field)
+        for name, field in examples.features.items()
+    }
+    unlisted = [name for name, label in job.labels.items() if not label.classes and examples.labels[name].is_text]
+    if encodings and unlisted and is_private(job):
+        raise JobError(
+            f"{job.origin}: classes: is required, since the job is private, and would otherwise publish the values of "
+            f"{unlisted[0]!r} in the devices' data; list them"
+        )
+    labels = _labels(job, examples, listed)
+    return features, labels, {name: infer_label(job, examples, name, each.classes) for name, each in labels.items()}
+
+
+def _labels(job: Job, examples: StoredExamples, listed: Classes) -> dict[str, StoredLabel]:
     listed = listed if len(examples.labels) == 1 else None
-    labels = {
+    return {
         name: label._replace(classes=label.classes or infer_classes(examples.labels[name], listed))
         for name, label in job.labels.items()
     }
-    return features, labels, {name: infer_label(job, examples, name, each.classes) for name, each in labels.items()}
 
 
 def _deal(

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import CodeType, FunctionType
 
+from device_runtime.data.device_data import are_records
 from device_runtime.schema import Schema
 from edge_sdk.job.settings import Job, Plugin
 from edge_sdk.job.user_code import load_plugins
@@ -56,7 +57,7 @@ def _in_words(value: object, key: str) -> Iterator[tuple[str, str]]:
         yield key, "not shown"
     elif isinstance(value, Path) or (key in ("model.build", "objective") and isinstance(value, str)):
         yield key, Path(value).name
-    elif isinstance(value, Mapping):
+    elif isinstance(value, Mapping) or are_records(value):
         yield key, "given in place"
     elif value is not None and not (isinstance(value, str | tuple) and not value):
         try:

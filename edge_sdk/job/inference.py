@@ -1,14 +1,15 @@
 """Inferring from a job's data what the job leaves unsaid: its inputs, their columns, and the kind of each label."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import numpy as np
 
+from device_runtime.columns import Encoding
 from device_runtime.data.arrays import Arrays
 from device_runtime.data.delimited import folded
-from device_runtime.data.examples import StoredExamples, numbered, shaped
+from device_runtime.data.examples import Sources, StoredExamples, numbered, shaped
 from device_runtime.data.records import Field, Records, default_dtype
 from device_runtime.data.table import Columns
 from device_runtime.errors import suggest
@@ -23,19 +24,23 @@ from exporters.models.observed import ObservedLabel
 _COMPARED_ROWS = 10_000
 
 
-def feature_columns(job: Job, data: DataSettings, records: Records) -> dict[str, tuple[str, ...] | None]:
-    """Return each input's name, with the columns that make it if `records` is a table, and otherwise None."""
+def require_label_column(job: Job, data: DataSettings, records: Records) -> None:
+    # A column named y is as likely to be an axis as a label.
+    if isinstance(records, Columns) and job.labels and "label" not in data.model_fields_set:
+        raise JobError(f"{job.origin}: data.label: is required, since {records.origin} is a table; name its column")
+
+
+def feature_sources(job: Job, data: DataSettings, records: Records, encodings: Mapping[str, Encoding]) -> Sources:
+    """Return what makes each input: its encoding, its columns if `records` is a table, or else None."""
     declared = [name for name in job.inputs or () if name not in (*job.labels, *job.made_features)]
-    table_input, not_features = declared[0] if declared else "x", [*job.label_names, *filter(None, [data.client])]
+    own_columns = {name: (job.inputs or {})[name].columns for name in declared if name not in encodings}
+    if encodings or (len(declared) > 1 and (isinstance(records, Columns) or any(own_columns.values()))):
+        if isinstance(records, Columns):  # An input that lists no columns is the column of its own name.
+            own_columns = {name: columns or (name,) for name, columns in own_columns.items()}
+        return {**encodings, **own_columns}
+    table_input = declared[0] if declared else "x"
+    not_features = [*job.label_names, *filter(None, [data.client, job.evaluation.time_column])]
     if isinstance(records, Columns):
-        # A column named y is as likely to be an axis as a label.
-        if job.labels and "label" not in data.model_fields_set:
-            raise JobError(f"{job.origin}: data.label: is required, since {records.origin} is a table; name its column")
-        if len(declared) > 1:
-            raise JobError(
-                f"{job.origin}: inputs: declares {', '.join(declared)}, but a table's columns make a single input; "
-                "declare one, or use an npz"
-            )
         return {table_input: _named_columns(job, data, table_input) or records.columns_besides(not_features)}
     default: Sequence[str] = ["x"]
     if isinstance(records, ClientRecords):

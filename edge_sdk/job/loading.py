@@ -17,6 +17,7 @@ from pydantic import ValidationError
 from device_runtime.bundle.eligibility import PLAIN_NUMBER
 from device_runtime.errors import suggest
 from device_runtime.schema import Schema, explain
+from edge_sdk.job.column_rules import AUTO
 from edge_sdk.job.documents import MAX_DEPTH, Document, Place, parse_yaml, read_document
 from edge_sdk.job.settings import Job, JobError, JobKeys, is_described
 
@@ -36,6 +37,7 @@ _TEXT_PLACES = {
     *((key,) for key in ("name", "classes", "label")),
     *(("data", key) for key in ("label", "client", "features", "split", "test_split")),
     ("data", "partition", "by"),
+    ("evaluation", "time_column"),
     *(("model", key) for key in ("frozen", "local", "shared")),
     *(("model", "weights", key) for key in ("into", "skip")),
 }
@@ -68,7 +70,7 @@ class _Draft:
         self._default_name = "job" if path is None else path.stem
         self._train_origin = f"{self._file.origin}: train"
         self._train_lines = _lines_under(self._file, ("train",))
-        self._keys = _anchored(_with_text_as_typed(self._file, ()), self._folder)
+        self._keys = _anchored(with_text_as_typed(self._file, ()), self._folder)
         self._keys.pop("$schema", None)  # It is for the user's editor.
         self._changes: list[tuple[Place, str]] = []
 
@@ -86,7 +88,7 @@ class _Draft:
             self._expand_model()
         if len(place) > 1 and place[0] == "train":
             self._expand_train()
-        value = _with_text_as_typed(document, place)
+        value = with_text_as_typed(document, place)
         self._keys = _anchored(assigned(self._keys, place, value, document.origin), self._folder)
         self._changes.append((place, document.origin))
 
@@ -192,7 +194,8 @@ def _anchored(keys: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         keys["train"] = _anchored_file(keys["train"], folder)
     if isinstance(data := keys.get("data"), Mapping):
         paths = {key: _anchored_file(data[key], folder) for key in ("path", "test_path") if key in data}
-        keys["data"] = {**data, **paths}
+        keys["data"] = _with_anchored_columns({**data, **paths}, folder)
+    keys = _with_anchored_columns(keys, folder)
     if isinstance(model := keys.get("model"), Mapping) and is_described(model):
         keys["model"] = {"build": model}
     elif isinstance(model, Mapping):
@@ -213,6 +216,10 @@ def _anchored_file(value: Any, folder: Path) -> Any:
         return value
     # Backslashes come from a job that was written on Windows. Path.expanduser would raise for a file named `~x`.
     return folder / os.path.expanduser(os.fspath(value).replace("\\", "/"))  # noqa: PTH111
+
+
+def _with_anchored_columns(keys: dict[str, Any], folder: Path) -> dict[str, Any]:
+    return keys if keys.get("columns", AUTO) == AUTO else keys | {"columns": _anchored_file(keys["columns"], folder)}
 
 
 def _anchored_weights(value: Any, folder: Path) -> Any:
@@ -242,7 +249,7 @@ def _anchored_callable(value: Any, folder: Path) -> Any:
     return f"{_anchored_code(where.strip(), folder)}:{name.strip()}" if where else os.fspath(value)
 
 
-def _with_text_as_typed(document: Document, root: Place) -> Any:
+def with_text_as_typed(document: Document, root: Place) -> Any:
     """Return the value of a document that belongs at `root`, with text kept as typed where the job wants text."""
     value = document.value
     for place, spelling in document.spellings.items():
@@ -267,7 +274,8 @@ def _ambiguity(spelling: str, key: str | int) -> str | None:
 
 def _takes_text(place: Place) -> bool:
     is_columns = len(place) == 3 and place[::2] == ("inputs", "columns")
-    return place in _TEXT_PLACES or is_columns or (len(place) == 2 and place[0] == "classes")
+    is_values = place[-3:][::2] == ("columns", "values") and place[:-3] in ((), ("data",))
+    return place in _TEXT_PLACES or is_columns or is_values or (len(place) == 2 and place[0] == "classes")
 
 
 def _put(tree: Any, place: Place, text: str) -> Any:

@@ -25,6 +25,7 @@ from pydantic import (
 from device_runtime.bundle.eligibility import Eligibility, unless_open
 from device_runtime.bundle.resources import DeviceSettings
 from device_runtime.compression import Compression, unless_empty
+from device_runtime.data.device_data import are_records
 from device_runtime.data.examples import StoredLabel
 from device_runtime.errors import EdgeError, suggest
 from device_runtime.privacy.guarantee import Guarantee
@@ -32,6 +33,7 @@ from device_runtime.schema import Count, Schema, Whole
 from device_runtime.specs import DType, Feature, FrozenDType, Ranges
 from edge_sdk.data.federated import FederatedData
 from edge_sdk.data.partition import Partition
+from edge_sdk.job.column_rules import Columns
 from edge_sdk.job.conflicts import check_own_parts, first_conflict
 from edge_sdk.job.emulation import EmulatorSettings, FleetSettings
 from host.privacy.planning import PrivacySettings, for_cohort, settle
@@ -88,7 +90,8 @@ def _data_source(value: Any, also: str = "") -> Any:
 
 
 def _examples_source(value: Any) -> Any:
-    return value if isinstance(value, FederatedData) else _data_source(value, "a FederatedData or ")
+    is_whole = isinstance(value, FederatedData) or are_records(value)
+    return value if is_whole else _data_source(value, "a FederatedData, a list of dicts or ")
 
 
 def _plugin(value: Any) -> Any:
@@ -106,7 +109,9 @@ def _plugin(value: Any) -> Any:
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
 Names = Annotated[tuple[Text, ...], BeforeValidator(_listed), AfterValidator(_distinct)]
 Source = Annotated[Path | Mapping[str, Any], PlainValidator(_data_source)]
-DataSource = Annotated[Path | Mapping[str, Any] | FederatedData, PlainValidator(_examples_source)]
+DataSource = Annotated[
+    Path | Mapping[str, Any] | list[Mapping[str, Any]] | FederatedData, PlainValidator(_examples_source)
+]
 Globs = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
 
 VECTOR_LABEL = "y"
@@ -247,6 +252,9 @@ class DataSettings(Schema):
     label: Names = Field("y", validate_default=True)
     """The arrays or columns to predict, which a table needs. Several make one vector. Under an `objective` each stays
     apart, and there is none by default."""
+    columns: Columns | None = None
+    """How raw columns become the model's inputs: `auto`, a rule for each column, a file of rules such as `analyze`
+    writes, or a public table to propose them from. Without it, the features must be numbers."""
     client: Text | None = None
     """The array or column that names each row's device."""
     partition: Partition | None = None
@@ -295,6 +303,8 @@ class JobKeys(Schema):
     """The model's inputs, by name. An entry that is named like a label declares that label."""
     label: Names | None = None
     """For a job without data: the arrays or columns that hold a device's labels, as in `data.label`."""
+    columns: Columns | None = None
+    """For a job without data: how a device's raw columns become the model's inputs, as in `data.columns`."""
     classes: Annotated[Names | dict[str, Names], PlainValidator(_classes)] | None = None
     """The name of each class, in the order of the model's outputs; or, for several labels, a map of such lists by
     label. By default the data's text labels, sorted."""
@@ -317,6 +327,15 @@ class JobKeys(Schema):
     emulator: EmulatorSettings = Field(default_factory=EmulatorSettings)
     """Where the emulator runs, and how it shares out the work."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_examples(cls, keys: Any) -> Any:
+        """Take a `data` section that has columns but no path as the description of a job without data."""
+        data = keys.get("data") if isinstance(keys, Mapping) else None
+        if isinstance(data, Mapping) and "columns" in data and data.keys() <= {"columns", "label"}:
+            return {**keys, **data, "data": None}
+        return keys
+
     @model_validator(mode="after")
     def _labels_add_up(self) -> Self:
         data, names, labels = self.data, self.label_names, self.labels
@@ -334,7 +353,7 @@ class JobKeys(Schema):
                 fix = "with no objective the labels make one vector, so give one list for all"
             raise ValueError(f"classes: {strays[0]!r} is not a label of its own; {fix}")
         for name, label in labels.items() if self.objective and not data else ():
-            if name not in (self.inputs or {}) and not label.classes:
+            if name not in (self.inputs or {}) and not label.classes and not isinstance(self.columns, Path):
                 raise ValueError(
                     f"inputs.{name}: is required, since the job has no data to show what the objective gets; "
                     f"add it, as in {name}: {{shape: [], dtype: int64}}"
@@ -371,6 +390,8 @@ class JobKeys(Schema):
                 raise ValueError(f"inputs.{name}.columns: lists {len(declared.columns)}, which is not its shape's size")
         if self.label and self.data:
             raise ValueError("label: is for a job without data; use data.label")
+        if self.columns and self.data:
+            raise ValueError("columns: is for a job without data; use data.columns")
         return self
 
     @model_validator(mode="after")
@@ -404,6 +425,11 @@ class JobKeys(Schema):
     def guarantee(self) -> Guarantee | None:
         """The guarantee of the `privacy` section. A train config's Filter.DP has one of its own."""
         return for_cohort(settle(self.privacy, self.federation.rounds), self.federation) if self.privacy else None
+
+    @property
+    def column_rules(self) -> Columns | None:
+        """The job's `data.columns` or, if it has no data, its `columns`."""
+        return self.data.columns if self.data else self.columns
 
     @property
     def made_features(self) -> tuple[str, ...]:

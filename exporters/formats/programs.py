@@ -16,6 +16,7 @@ import torch
 
 from device_runtime.bundle.archive import PREDICTION, Bundle
 from device_runtime.bundle.manifest import Lengths, Manifest, Slot
+from device_runtime.columns import METADATA_KEY, as_json
 from device_runtime.engines import import_engine, self_test
 from device_runtime.engines.self_test import (
     Trial,
@@ -160,6 +161,7 @@ def name_onnx(
     graph.name = manifest.name or "model"
     columns = {name: feature.columns for name, feature in manifest.features.items() if feature.columns}
     names = {"classes": manifest.all_classes, "columns": columns}
+    metadata = ({METADATA_KEY: as_json(manifest.encodings)} if manifest.encodings else {}) | metadata
     onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in names.items() if value} | metadata)
     return model.SerializeToString()
 

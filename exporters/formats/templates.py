@@ -55,6 +55,7 @@ def as_inference_graph(bundle: Bundle, transforms: Transforms, key: Ed25519Priva
         output=outputs[0],
         further_outputs=tuple(outputs[1:]),
         classes=manifest.classes,
+        encodings=manifest.encodings,
         weights=tuple(_slot_of(spec) for spec in manifest.weights if spec.is_downloaded),
         holes=holes,
         size=len(template) + sum(parts[hole.name].nbytes for hole in holes),

@@ -10,6 +10,7 @@ from torch import nn
 from device_runtime.bundle.eligibility import Eligibility
 from device_runtime.bundle.manifest import Manifest
 from device_runtime.bundle.resources import DeviceSettings
+from device_runtime.columns import TimeColumn
 from device_runtime.compression import Compression
 from device_runtime.data.examples import StoredLabel
 from device_runtime.interfaces import Dataset
@@ -62,6 +63,8 @@ class BundleSpec:
     eligibility: Eligibility | None = None
     device: DeviceSettings = field(default_factory=DeviceSettings)
     holdout: float | None = None
+    holdout_by: Literal["content", "time"] = "content"
+    holdout_time: TimeColumn | None = None
     asks_devices: bool = False
     """Whether devices are asked to evaluate, for which the bundle needs a `score` program."""
     metrics: tuple[MetricSpec, ...] = ()

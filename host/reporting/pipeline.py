@@ -100,6 +100,8 @@ def _describe_feature(name: str, feature: Feature) -> str:
 def _source(spec: Feature | Label) -> str:
     if isinstance(spec, Feature) and spec.made_from:
         return f", the {'length' if spec.length_of else 'mask'} of {spec.made_from}"
+    if isinstance(spec, Feature) and spec.encoding:
+        return f", encoded from {listing([f'{rule.column} ({rule.type})' for rule in spec.encoding.rules])}"
     if spec.pad is not None:
         return f", a sequence that is padded with {spec.pad} to {'the longest in its batch' if spec.length else 'that'}"
     return f", from the columns {listing(spec.columns)}" if spec.columns else ""

@@ -12,6 +12,8 @@ BEST = "best.safetensors"
 REPORT = "report.html"
 HISTORY = "history.jsonl"
 TABLE = "history.csv"
+COLUMNS = "columns.yaml"
+"""The rules of the bundle's columns, written as a job would have them."""
 BUNDLE = bundle.BUNDLE
 ORIGIN = "download.json"
 """In a folder that was downloaded from a host, the file that names the job and the model's version."""

@@ -28,6 +28,7 @@ _GUIDES = {
     "model": "../models.md",
     "train": "../training.md#the-train-config",
     "data": "../data.md",
+    "columns": "../tables.md",
     "federation": "../training.md#rounds",
     "federation.aggregator": "../algorithms.md#faulty-and-hostile-devices",
     "federation.server_optimizer": "../algorithms.md#uneven-data",
@@ -101,7 +102,7 @@ def _heading(node, place, main_keys):
     notes = []
     if _entry(node) is not node:
         notes.append("The keys of each entry.")
-    if main := main_keys.get(place) or main_keys.get(f"{place}[]"):
+    if main := main_keys.get(place) or main_keys.get(f"{place}[]") or main_keys.get(f"{place}.*"):
         notes.append(f"A value alone stands for `{main}`.")
     if "boolean" in node["type"]:
         notes.append("`true` stands for the defaults.")

@@ -17,6 +17,8 @@ from tests.reference.train_schema import train_schema
 MAIN_KEYS = {
     "model": "build",
     "model.weights": "path",
+    "columns.*": "type",
+    "data.columns.*": "type",
     "federation.lr_schedule": "type",
     "federation.aggregator": "type",
     "federation.server_optimizer": "type",
@@ -36,7 +38,10 @@ _PATH = {"type": ["string"], "minLength": 1}
 _TEXT = {"type": ["string", "number", "boolean"]}  # `007` and `no` are kept as they were typed.
 _GLOBS = ("model.frozen", "model.local", "model.shared", "model.weights.skip")
 _NAMES = ("classes", "classes.*", "label", "inputs.*.columns", "data.features", "data.label", *_GLOBS)
+_COLUMNS = {"type": ["object", "string"], "additionalProperties": {"$ref": "#/$defs/ColumnSettings"}}
 _AMENDMENTS = {
+    **dict.fromkeys(("columns", "data.columns"), _COLUMNS),
+    **dict.fromkeys(("columns.*.values[]", "data.columns.*.values[]", "evaluation.time_column"), _TEXT),
     "": {"required": ["model"]},
     **dict.fromkeys(("model.weights.path", "data.path", "data.test_path", "plugins[]"), _PATH),
     **dict.fromkeys(("name", "model.weights.into", "model.weights.part", *(f"{key}[]" for key in _NAMES)), _TEXT),

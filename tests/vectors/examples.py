@@ -80,7 +80,7 @@ FAULTY_TABLES = {
     "a repeated column": (CLEAN.replace("user", "age"), "columns 1 and 2"),
     "no header": (CLEAN.partition("\n")[2], "no header"),
     "no rows": (CLEAN.partition("\n")[0], "no rows"),
-    "no separator": (CLEAN.replace(",", " "), "commas"),
+    "no separator": (CLEAN.replace(",", ":"), "commas"),
     "nothing": (" \n", "empty"),
     "binary": (bytes(range(1, 9)) + bytes(8), "damaged"),
     "UTF-16 with no mark": (CLEAN.encode("utf-16-le"), "UTF-8"),

@@ -5,6 +5,7 @@ No answer comes from a client. Each module says where its own come from.
 
 from tests.vectors import (
     bundles,
+    columns,
     compression,
     eligibility,
     examples,
@@ -33,6 +34,7 @@ def make():
     write("synthetic", synthetic.make())
     write("plans", plans.make())
     write("examples", examples.make())
+    write("columns", columns.make())
     write("transforms", transforms.make())
     write("mechanism", privacy.mechanism())
     write("accounting", privacy.accounting())

@@ -18,9 +18,11 @@ export type {
   Summary,
 } from "./client/status.ts";
 export type { Fetch } from "./client/transport.ts";
+export type { Encodings } from "./columns.ts";
 export { fitExamples, readExamples } from "./data/examples.ts";
 export type { Example } from "./data/packing.ts";
 export { type ExampleLimits, type ExampleStorage, ExampleStore } from "./data/store.ts";
+export { encodeRecords, fitRecords } from "./data/stored.ts";
 export type { Engine, InferenceSession as Session } from "./engines/interface.ts";
 export { onnxEngine } from "./engines/onnx.ts";
 export { BundleError, Busy, ConfigError, DataError, EdgeError, Refused, TemporaryError } from "./errors.ts";

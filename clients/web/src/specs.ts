@@ -1,6 +1,7 @@
 /** The parts of a manifest that describe a model's inputs, labels, weights and metrics. */
 
 import * as z from "zod/mini";
+import { Encoding } from "./columns.ts";
 import { type Batch, labelsOf, numbersOf } from "./tensors.ts";
 
 export const nonNegativeInt = z.int().check(z.nonnegative());
@@ -30,6 +31,8 @@ export const Feature = z.strictObject({
   dtype: z._default(dtype, "float32"),
   /** The columns of a table that are stacked, in this order, to make the feature. */
   columns: orNull(names),
+  /** The rules that make the feature from a record's raw columns. */
+  encoding: z.optional(Encoding),
   /** For a feature that indexes an embedding, the bound that every value must be below. */
   limit: orNull(positiveInt),
   /** Where the self-test's values lie, for a model that cannot take the usual ones. The elements take them in turn. */

@@ -40,6 +40,8 @@ export interface Batch {
   /** The labels by name, where the job has several or none. */
   readonly labels?: Tensors;
   readonly predictions?: Tensor;
+  /** A time for each example, which a holdout by time goes by. Only all of a device's examples have them. */
+  readonly times?: readonly number[];
 }
 
 export const EMPTY: Tensor = { dtype: "float32", shape: [0], data: new Float32Array() };

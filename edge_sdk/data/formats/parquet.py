@@ -26,7 +26,7 @@ _ROWS_AT_ONCE = 2**16
 
 def open_parquet(path: Path) -> Records:
     file = _ParquetFile(path)
-    return Arrays(file, str(path)) if file.has_lists else _ParquetTable(file, str(path))
+    return _ParquetArrays(file, str(path)) if file.has_lists else _ParquetTable(file, str(path))
 
 
 class _ParquetFile(ArrayFile):
@@ -68,6 +68,11 @@ class _ParquetFile(ArrayFile):
                 start += len(column)
             if start != self._row_count:
                 raise ValueError(f"column {name!r} has {start:,} of {self._row_count:,} rows")
+
+    def cells(self, name: str) -> Field:
+        with self._guarded():
+            values = [value for column in self._batches(name, _ROWS_AT_ONCE) for value in column.to_pylist()]
+        return Field(np.fromiter(values, object, len(values)), str(self._path), name, (name,)).as_cells()
 
     def _batches(self, name: str, rows: int) -> Iterator[pa.Array]:
         """Yield a column, `rows` at a time. Arrow's own batches may end early, at another row in each column."""
@@ -138,6 +143,16 @@ class _ParquetFile(ArrayFile):
             raise DataError(f"{self._path} is cut short or damaged ({reason!r:.200}); save or copy it again") from error
 
 
+class _ParquetArrays(Arrays):
+    def __init__(self, file: _ParquetFile, origin: str) -> None:
+        super().__init__(file, origin)
+        self._file = file
+
+    def cells(self, column: str) -> Field:
+        self._require(column)
+        return self._file.cells(column)
+
+
 class _ParquetTable(TypedColumns):
     def __init__(self, file: _ParquetFile, origin: str) -> None:
         super().__init__(list(file), origin)
@@ -151,6 +166,9 @@ class _ParquetTable(TypedColumns):
                 name: Field.of(piece, self.origin, own, columns=(own,), first_row=index * rows).finite().values
                 for (name, own), piece in zip(columns.items(), pieces, strict=True)
             }
+
+    def cells(self, column: str) -> Field:
+        return self._file.cells(self._header[self._find(column)])
 
     def _column(self, position: int) -> Field:
         name = self._header[position]

@@ -18,6 +18,7 @@ data:                         # for emulation; real phones bring their own
   client: phone               # the column that names each row's device
   # partition: {type: iid, clients: 40}   # in place of `client`, when no column does; also dirichlet, shards
   # features: [motion, cadence]           # by default all other columns, stacked into one vector and not rescaled
+  # columns: auto                         # standardises numbers, and encodes categories, dates and gaps
   test_fraction: 0.2          # the share of devices held out for scoring; or test_path: held_out.csv
 
 federation:

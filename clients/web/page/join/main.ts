@@ -1,6 +1,7 @@
 /** The join page, whose examples come from a file that the visitor chooses. */
 
 import type { Manifest } from "../../src/bundle/manifest.ts";
+import { columnsIn } from "../../src/columns.ts";
 import type { DataFile } from "../../src/data/examples.ts";
 import { checkSize, inputWithoutColumns } from "../../src/data/records.ts";
 import { EdgeError } from "../../src/errors.ts";
@@ -100,7 +101,9 @@ function layoutOf(name: string, { shape, pad }: Feature | Label): string {
 
 function describe({ features, labels }: Manifest): void {
   const entries = Object.entries(features).filter(([, feature]) => !madeFrom(feature));
-  const columns = entries.flatMap(([name, { columns }]) => columns ?? [name]);
+  const columns = entries.flatMap(([name, { columns, encoding }]) =>
+    encoding ? columnsIn(encoding) : (columns ?? [name]),
+  );
   const arrays = entries.map(([name, feature]) => `${name} (${layoutOf(name, feature)})`);
   const wanted = inputWithoutColumns(features)
     ? `An npz with ${some(arrays)}`

@@ -9,6 +9,7 @@
 import { hexToBytes } from "@noble/hashes/utils.js";
 import { strFromU8 } from "fflate";
 import * as z from "zod/mini";
+import { Encodings } from "../columns.ts";
 import { BundleError } from "../errors.ts";
 import { parseJson, sha256 } from "../files.ts";
 import { decode } from "../safetensors.ts";
@@ -41,6 +42,8 @@ const GraphHeader = z.strictObject({
   output: Slot,
   further_outputs: z.optional(z.array(Slot)),
   classes: z.nullable(names),
+  /** How raw records become the inputs, if the job has `data.columns`. */
+  encodings: z.optional(Encodings),
   /** Every tensor of a version. One that no prediction reads has no hole. */
   weights: z.array(Slot),
   /** The places in the template before which tensors' bytes go. */
@@ -54,7 +57,8 @@ const GraphHeader = z.strictObject({
 type GraphHeader = z.infer<typeof GraphHeader>;
 
 /** A verified inference graph, which makes a stand-alone ONNX model of any version of its job's weights. */
-export interface InferenceGraph extends Readonly<Pick<GraphHeader, "name" | "inputs" | "output" | "classes" | "size">> {
+export interface InferenceGraph
+  extends Readonly<Pick<GraphHeader, "name" | "inputs" | "output" | "classes" | "encodings" | "size">> {
   readonly frozenSha256: string;
   /** Return the model, given the safetensors files of a version and of the frozen tensors, or throw a `BundleError`. */
   model(weights: Uint8Array, frozen: Uint8Array): Promise<Uint8Array<ArrayBuffer>>;
@@ -85,8 +89,8 @@ export async function openInferenceGraph(bytes: Uint8Array, signers: Signers): P
     return joined([...parts, template.subarray(header.holes.at(-1)?.offset)], header.size);
   }
 
-  const { name, inputs, output, classes, size, frozen: frozenSha256 } = header;
-  return { name, inputs, output, classes, size, frozenSha256, model };
+  const { name, inputs, output, classes, encodings, size, frozen: frozenSha256 } = header;
+  return { name, inputs, output, classes, encodings, size, frozenSha256, model };
 }
 
 async function verifiedHeader(text: Uint8Array, signature: Uint8Array, signers: Signers): Promise<GraphHeader> {

@@ -5,6 +5,7 @@
  */
 
 import * as z from "zod/mini";
+import { TimeColumn } from "../columns.ts";
 import { Compression } from "../compression.ts";
 import { PrivacySection } from "../privacy/guarantee.ts";
 import { dtype, Feature, faultless, Label, MetricSpec, names, nonNegativeInt, positiveInt, Weight } from "../specs.ts";
@@ -89,7 +90,9 @@ export const Manifest = z.strictObject({
   holdout: z.optional(z.number().check(z.nonnegative(), z.lte(0.5))),
   /** What decides whether an example is held back. Bundles from the first release lack it, and hold back by row. */
   summarised: z.optional(z.boolean()),
-  holdout_by: z.optional(z.enum(["row", "content"])),
+  holdout_by: z.optional(z.enum(["row", "content", "time"])),
+  /** The column that a holdout by time goes by. Without one, it goes by when a store got each example. */
+  holdout_time: z.optional(TimeColumn),
   /** The metrics that devices score beside `loss` and `accuracy`. */
   metrics: z.optional(z.array(MetricSpec)),
   eligibility: z.optional(Eligibility),

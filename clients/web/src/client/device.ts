@@ -1,5 +1,8 @@
 /** `Device`, the class that an app embeds. */
 
+import { type Encodings, encodingsOf } from "../columns.ts";
+import type { Example } from "../data/packing.ts";
+import { encodeRecords, isRecordList } from "../data/stored.ts";
 import { Busy, EdgeError, Refused } from "../errors.ts";
 import { type PrivacyPolicy, settlePolicy } from "../privacy/policy.ts";
 import { isOfPopulation, type JoinLink, parseLink, sessionText } from "../protocol/link.ts";
@@ -153,14 +156,16 @@ export class Device {
 
   /**
    * Return the model's output for any number of rows, under the latest weights and the device's local tensors. In a
-   * population it is the promoted model's, and the host is asked only if the device has kept none.
+   * population it is the promoted model's, and the host is asked only if the device has kept none. A job with
+   * `data.columns` also takes a list of raw records.
    */
-  async predict(features: Tensors): Promise<Tensor> {
+  async predict(rows: Tensors | readonly Example[]): Promise<Tensor> {
+    const featuresOf = (encodings?: Encodings) => (isRecordList(rows) ? encodeRecords(rows, encodings) : rows);
     if (this.#population) {
       const kept = () => this.#promotions.kept(() => this.#open());
       const model = (await kept()) ?? ((await this.promotedModel()) && (await kept()));
       if (!model) throw new EdgeError("This population has no promoted model yet. Ask its operator to promote one.");
-      return this.#promotions.predict(model, features);
+      return this.#promotions.predict(model, featuresOf(model.encodings));
     }
     // Readers take no lock, so a task may replace the weights between reading their hash and reading them.
     for (let attempt = 0; attempt < 2; attempt++) {
@@ -169,6 +174,7 @@ export class Device {
       if (!job) throw new EdgeError("This device has no model yet. Call prepare first.");
       const weights = await this.#runtime.cachedWeights(job, state);
       const device = job.model.bundle.local.size > 0 ? await state.taskState() : state.device;
+      const features = featuresOf(encodingsOf(job.model.manifest));
       if (weights && device) return job.pipeline.predict(weights, features, device);
     }
     throw new EdgeError("This device has lost the model's weights. Its next task will bring them.");

@@ -14,7 +14,7 @@ import type { StepContext } from "./runtime.ts";
 import type { ClientState } from "./state.ts";
 
 /** A version of a job's model that the operator has published. Only `job`, `version` and the weights are unsigned. */
-interface KeptModel extends Pick<InferenceGraph, "name" | "inputs" | "output" | "classes"> {
+interface KeptModel extends Pick<InferenceGraph, "name" | "inputs" | "output" | "classes" | "encodings"> {
   readonly job: string;
   readonly version: number;
   /** The ONNX model, with its preprocessing and its weights, as `InferenceSession.create` takes it. */
@@ -156,6 +156,6 @@ const keyOf = (promotion: Promotion, { population }: ClientState): string =>
 async function assemble(promotion: Promotion, state: ClientState, read: (blob: BlobRef) => Promise<Uint8Array>) {
   const graph = await openInferenceGraph(await read(promotion.graph), await state.signers());
   const onnx = await graph.model(await read(promotion.weights), await read(promotion.frozen));
-  const [{ job, version }, { name, inputs, output, classes }] = [promotion, graph];
-  return { job, name, version, inputs, output, classes, onnx };
+  const [{ job, version }, { name, inputs, output, classes, encodings }] = [promotion, graph];
+  return { job, name, version, inputs, output, classes, encodings, onnx };
 }

@@ -26,8 +26,8 @@ export type LazyArrays = ReadonlyMap<string, (place: string) => Values>;
 
 export function readArrays(origin: string, arrays: LazyArrays): Records {
   let first: { name: string; rows?: number } | undefined;
-  const read = (name: string): Field => {
-    const field = readField(origin, arrays, name);
+  const read = (name: string, allowsGaps = false): Field => {
+    const field = readField(origin, arrays, name, allowsGaps);
     const rows = field.lengths?.length ?? field.shape[0];
     first ??= { name, rows };
     if (rows === first.rows) return field;
@@ -35,6 +35,7 @@ export function readArrays(origin: string, arrays: LazyArrays): Records {
     throw fault(field, `${problem}. Give each one row for each example.`);
   };
   return {
+    cells: (name) => read(name, true),
     hasVector: (name, columns) =>
       !columns.every((column) => arrays.has(column)) && arrays.has(name) && read(name).shape.length > 1,
     label(name, classes) {
@@ -50,7 +51,7 @@ export function readArrays(origin: string, arrays: LazyArrays): Records {
   };
 }
 
-function readField(origin: string, arrays: LazyArrays, name: string): Field {
+function readField(origin: string, arrays: LazyArrays, name: string, allowsGaps = false): Field {
   const read = arrays.get(name);
   if (!read) {
     const present = arrays.size ? `It has ${listed([...arrays.keys()])}` : "It is empty";
@@ -70,6 +71,7 @@ function readField(origin: string, arrays: LazyArrays, name: string): Field {
   }
   const fix = "Fill it in, or remove the row.";
   refuseLengths(field, (length) => length === 0, `and a sequence may not be empty. ${fix}`);
+  if (allowsGaps) return field;
   if (isNumeric(field)) refuse(field, (value) => !Number.isFinite(Number(value)), `is not a finite number. ${fix}`);
   else refuse(field, (value) => value === "", `is empty. ${fix}`);
   return field;

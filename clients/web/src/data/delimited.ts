@@ -41,8 +41,7 @@ export interface Grid {
 
 /** Find a table's header. `expected` are column names that help to tell it from a title above it. */
 export function parseGrid(origin: string, text: string, expected: readonly string[]): Grid {
-  const bytes = strToU8(text);
-  const { delimiter, row: top, known } = findHeader(origin, text, bytes, expected);
+  const { bytes, delimiter, row: top, known } = findHeader(origin, text, expected);
   // numpy.savetxt writes its header as a comment.
   const header = top.cells.map((name, column) => (column ? name : name.replace(/^# /, "")).trim());
   while (header.at(-1) === "") header.pop();
@@ -76,23 +75,40 @@ export function parseGrid(origin: string, text: string, expected: readonly strin
 }
 
 /** Find the first row, under any delimiter, with the most expected names and then with the most words. */
-function findHeader(origin: string, text: string, bytes: Uint8Array, expected: readonly string[]) {
+function findHeader(origin: string, text: string, expected: readonly string[]) {
   const wanted = new Set(expected.map(folded));
-  const candidates: { delimiter: string; row: Row & Position; known: number; words: number }[] = [];
   const faults: unknown[] = [];
-  for (const delimiter of DELIMITERS) {
-    try {
-      eachRow(origin, bytes, delimiter, { number: 1, offset: 0 }, MAX_TITLE_ROWS + 1, (row) => {
-        const names = row.cells.filter((cell) => !isBlank(cell)).map(folded);
-        const known = new Set(names.filter((name) => wanted.has(name))).size;
-        const words = names.filter((name) => !NUMBER_LIKE.test(name)).length;
-        if (names.length > 1) candidates.push({ delimiter, row, known, words });
-      });
-    } catch (fault) {
-      faults.push(fault); // Under the wrong delimiter, a sound file can seem to leave a quote open.
+
+  function bestIn(bytes: Uint8Array, delimiters: readonly string[], needsUsualWidth = false) {
+    const candidates: { delimiter: string; row: Row & Position; known: number; words: number }[] = [];
+    for (const delimiter of delimiters) {
+      try {
+        eachRow(origin, bytes, delimiter, { number: 1, offset: 0 }, MAX_TITLE_ROWS + 1, (row) => {
+          const names = row.cells.filter((cell) => !isBlank(cell)).map(folded);
+          const known = new Set(names.filter((name) => wanted.has(name))).size;
+          const words = names.filter((name) => !NUMBER_LIKE.test(name)).length;
+          if (names.length > 1) candidates.push({ delimiter, row, known, words });
+        });
+      } catch (fault) {
+        faults.push(fault); // Under the wrong delimiter, a sound file can seem to leave a quote open.
+      }
     }
+    const widths = candidates.slice(candidates.length / 2).map(({ row }) => row.cells.length);
+    const usual = widths.sort((a, b) => a - b)[Math.floor(widths.length / 2)];
+    const [first] = candidates
+      .filter(({ row }) => !needsUsualWidth || row.cells.length === usual)
+      .sort((a, b) => b.known - a.known || b.words - a.words || a.row.number - b.row.number);
+    return first && { ...first, bytes };
   }
-  const [best] = candidates.sort((a, b) => b.known - a.known || b.words - a.words || a.row.number - b.row.number);
+
+  let best = bestIn(strToU8(text), DELIMITERS);
+  // Words have spaces between them too, so spaces separate the columns only where they do so better than all else.
+  if ((best?.known ?? 0) < wanted.size) {
+    const trimmed = text.replace(/^[ \t]*(# +)?|(?<![ \t])[ \t]+$/gm, "");
+    const tabbed = trimmed.replace(/(?<=^|[ \t])("[^"]*")+|[ \t]+/gm, (part, isQuoted) => (isQuoted ? part : "\t"));
+    const spaced = bestIn(strToU8(tabbed), ["\t"], true);
+    if (spaced && spaced.known > (best?.known ?? 0)) best = spaced;
+  }
   if (!best?.known && JSON_LIKE.test(text)) throw notATable(origin, text);
   if (best) return best;
   if (faults.length) throw faults[0];
@@ -162,7 +178,7 @@ function checkWidth(origin: string, { number, cells }: Row, width: number): void
 function notATable(origin: string, text: string): DataError {
   const problem = JSON_LIKE.test(text) ? "is JSON, and is not a table" : "is not a table";
   return new DataError(
-    `${origin} ${problem}. Choose a file whose columns have commas, semicolons or tabs between them.`,
+    `${origin} ${problem}. Choose a file whose columns have commas, semicolons, tabs or spaces between them.`,
   );
 }
 

@@ -5,6 +5,7 @@ import { type Feature, type Label, madeFrom } from "../specs.ts";
 import { type Batch, batchOf, type Shape, sizeOf, type Tensor, tensorOf } from "../tensors.ts";
 import { type LazyArrays, openNpz, readArrays } from "./arrays.ts";
 import { decodeText, folded } from "./delimited.ts";
+import { encode, timesIn } from "./encoding.ts";
 import {
   checkSize,
   converted,
@@ -71,7 +72,7 @@ export function toBatch(stored: Records, layout: DataLayout): Batch {
   }));
   const [fields, fitted] = [new Map<string, Field>(), new Map<string, Tensor>()];
   for (const [name, feature] of Object.entries(layout.features).filter(([, each]) => !madeFrom(each))) {
-    const field = stored.feature(name);
+    const field = feature.encoding ? encode(stored, feature.encoding) : stored.feature(name);
     fields.set(name, field);
     fitted.set(
       name,
@@ -90,7 +91,8 @@ export function toBatch(stored: Records, layout: DataLayout): Batch {
   const features = Object.entries(layout.features).map(
     ([name, feature]) => [name, fitted.get(name) ?? madeFeature(feature, fitted, layout)] as const,
   );
-  return batchOf(new Map(features), new Map(labels.map(({ name }) => [name, fitted.get(name) as Tensor])));
+  const batch = batchOf(new Map(features), new Map(labels.map(({ name }) => [name, fitted.get(name) as Tensor])));
+  return layout.holdout_time ? { ...batch, times: timesIn(stored, layout.holdout_time) } : batch;
 }
 
 function fitFeature(stored: Field<Numeric>, { shape, dtype, limit }: Feature): Tensor {

@@ -18,8 +18,15 @@ const CHECKSUM_BYTES = 8; // Four would do, but would leave the arrays unaligned
 /** Precedes each name, so that none is the one that safetensors keeps for its metadata. */
 const MARK = ".";
 
-/** One example. A field is a number, text, an array that may be nested or typed, or a flat array with a `shape`. */
-export type Example = Readonly<Record<string, number | bigint | boolean | string | ExampleArray>>;
+/**
+ * One example. A field is a number, text, an array that may be nested or typed, or a flat array with a `shape`.
+ * A `Date` counts as its text in UTC, and null as a missing value.
+ */
+export type Example = Readonly<Record<string, number | bigint | boolean | string | Date | null | ExampleArray>>;
+
+/** Return an example's fields, as `unpack` would after `pack`. */
+export const fieldsIn = (example: Example): Map<string, Values> =>
+  new Map(fieldsOf(example).map(([name, value]) => [name, plain(value, `The example's field ${quoted(name)}`)]));
 
 /** Pack an example, or throw a `DataError` that names the field at fault. */
 export function pack(example: Example): Uint8Array {
@@ -72,7 +79,8 @@ function fieldsOf(example: Example): [string, Example[string]][] {
   throw new DataError(`The example has a field named ${quoted(misnamed)}. Use 1 to ${MAX_NAME_LENGTH} characters.`);
 }
 
-function plain(value: Example[string], place: string): Values {
+function plain(given: Example[string], place: string): Values {
+  const value = given instanceof Date ? (given.toJSON() ?? "") : given === null ? "" : given;
   const isSingle = Object(value) !== value;
   const { shape, data } = flatten((isSingle ? [value] : value) as ExampleArray, place);
   if (!data.length) throw new DataError(`${place} is empty. Leave the field out.`);

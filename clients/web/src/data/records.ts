@@ -25,7 +25,7 @@ export interface Values<V extends Value = Value> {
   readonly lengths?: readonly number[] | undefined;
 }
 
-/** One array, or some columns of a table. It is all text, or all finite numbers. */
+/** One array, or some columns of a table. Unless it is raw cells, it is all text or all finite numbers. */
 export interface Field<V extends Value = Value> extends Values<V> {
   /** Say where the field is, or where its value at `position` is, for a message. */
   place(position?: number): string;
@@ -33,12 +33,16 @@ export interface Field<V extends Value = Value> extends Values<V> {
   placeOfRow?(row: number): string;
 }
 
-/** Examples as a table or some arrays have them, with no gaps, and the same number of rows in every field. */
+/** Examples as a table or some arrays have them, with the same number of rows in every field. */
 export interface Records {
   label(name: string, classes: readonly string[] | null): Field;
   /** Whether what `columns` would make is stored whole, as `name`, in their place. In a table it never is. */
   hasVector?(name: string, columns: readonly string[]): boolean;
   feature(name: string): Field<Numeric>;
+  /** A column as it is stored, in which alone there may be gaps. */
+  cells(column: string): Field;
+  /** A column of numbers with NaN for each gap, if the format has its own way to write numbers. */
+  amounts?(column: string): Field<number>;
 }
 
 /** The part of a manifest that says what an example is. */
@@ -46,7 +50,9 @@ export type DataLayout = Pick<Manifest, "features" | "labels"> & Partial<Manifes
 
 /** Name an input that no table can give, since it lists no columns. A table's own order is never relied on. */
 export const inputWithoutColumns = (features: DataLayout["features"]): string | undefined =>
-  Object.entries(features).find(([, { columns, shape }]) => !columns?.length && sizeOf(shape) > 1)?.[0];
+  Object.entries(features).find(
+    ([, { columns, encoding, shape }]) => !columns?.length && !encoding && sizeOf(shape) > 1,
+  )?.[0];
 
 export const isNumeric = (field: Field): field is Field<Numeric> => typeof field.data[0] !== "string";
 
@@ -62,7 +68,9 @@ export function refuse<V extends Value>(
   if (position < 0) return;
   const value = field.data[position];
   const shown = typeof value === "string" ? quoted(value) : spelled(field, position);
-  throw new DataError(`${field.place(position)}: ${value === "" ? "the cell" : shown} ${problem}`);
+  throw new DataError(
+    `${field.place(position)}: ${value === "" || Number.isNaN(value) ? "the cell" : shown} ${problem}`,
+  );
 }
 
 /** Throw if the length of any sequence is wrong, with a message that shows the first such one and then `problem`. */

@@ -137,7 +137,8 @@ export class ExampleStore {
       let hasWarned = [...(before?.examples.values() ?? [])].includes(undefined);
       for await (const [key, fields] of this.#read(keys.filter((key) => !before?.examples.has(key)))) {
         try {
-          examples.set(key, fitStored(fields, layout));
+          const times = layout.holdout_by === "time" && { times: [added(key) / 1000] };
+          examples.set(key, { ...times, ...fitStored(fields, layout) });
         } catch (error) {
           if (!(error instanceof DataError)) throw error;
           if (!hasWarned) console.warn(`Leaving out examples that do not fit the job: ${error.message}`);
@@ -170,7 +171,7 @@ export class ExampleStore {
       const all = entries.filter((key) => KEY.test(key)).sort();
       // A longer limit brings back nothing that had expired under the old one.
       const life = 1000 * Math.min(header.max_age ?? Infinity, stored?.max_age ?? Infinity);
-      const [now, added] = [Date.now(), (key: string) => Number(key.split("-")[1])];
+      const now = Date.now();
       const keys = all.filter((key) => added(key) + life > now).slice(-(header.max_examples ?? Infinity));
       const kept = new Set(keys);
       await this.#storage.erase(all.filter((key) => !kept.has(key)));
@@ -226,5 +227,7 @@ export class ExampleStore {
     return result;
   }
 }
+
+const added = (key: string): number => Number(key.split("-")[1]);
 
 const randomName = (): string => bytesToHex(randomBytes(8));

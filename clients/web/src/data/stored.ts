@@ -2,9 +2,12 @@
  * A job's examples among those of an `ExampleStore`.
  *
  * A store outlives an app's versions, and serves many jobs. So an example that lacks a field of the job, or whose shape
- * or value does not fit it, is no mistake: it is left out, and stays in the store for another job.
+ * or value does not fit it, is no mistake: it is left out, and stays in the store for another job. Where the job
+ * encodes raw columns, one that an example lacks is a gap, unless the example has none of them. An app's own list of
+ * records is read by the same rules, and all of it must fit.
  */
 
+import { columnsIn, Encodings, encodingsOf, widthOf } from "../columns.ts";
 import { DataError } from "../errors.ts";
 import type { Feature, Label } from "../specs.ts";
 import {
@@ -20,6 +23,7 @@ import {
 } from "../tensors.ts";
 import { folded } from "./delimited.ts";
 import { toBatch } from "./examples.ts";
+import { type Example, fieldsIn } from "./packing.ts";
 import { type DataLayout, type Field, fault, isNumeric, type Numeric, quoted, type Values } from "./records.ts";
 import { ragged } from "./sequences.ts";
 
@@ -40,7 +44,7 @@ export function fitStored(fields: ReadonlyMap<string, Values>, layout: DataLayou
   function field(name: string): Field {
     const values = find(name);
     if (!values) throw new DataError(`An example has no field ${quoted(name)}.`);
-    return { shape: [1, ...values.shape], data: values.data, place: () => `An example's field ${quoted(name)}` };
+    return { shape: [1, ...values.shape], data: values.data, place: () => placeOf(name) };
   }
 
   function numeric(name: string): Field<Numeric> {
@@ -66,7 +70,45 @@ export function fitStored(fields: ReadonlyMap<string, Values>, layout: DataLayou
     return { shape: [1, columns.length], data: columns.map(single), place };
   }
 
-  return toBatch({ label: field, feature, hasVector }, layout);
+  const raw = rawColumns(layout);
+  if (raw.length && !raw.some(find)) field(raw[0] as string);
+  const cells = (name: string) => (find(name) ? field(name) : { shape: [1], data: [""], place: () => placeOf(name) });
+  return toBatch({ label: field, feature, hasVector, cells }, layout);
+}
+
+const placeOf = (name: string): string => `An example's field ${quoted(name)}`;
+
+const rawColumns = (layout: DataLayout): string[] => Object.values(encodingsOf(layout)).flatMap(columnsIn);
+
+export const isRecordList = (rows: unknown): rows is readonly Example[] => Array.isArray(rows);
+
+/** Fit a list with an object for each example to a job, or throw a `DataError` that names the first misfit. */
+export function fitRecords(records: readonly Example[], layout: DataLayout): Batch {
+  const names = new Set([...new Set(records.flatMap((record) => Object.keys(Object(record))))].map(folded));
+  const unknown = rawColumns(layout).find((column) => !names.has(folded(column)));
+  if (unknown) throw new DataError(`No record has the field ${quoted(unknown)}. Add it, as null where it is missing.`);
+  const fitted = records.map((record, row) => {
+    try {
+      return fitStored(fieldsIn(record), layout);
+    } catch (error) {
+      throw error instanceof DataError ? new DataError(`Record ${row}, counting from 0: ${error.message}`) : error;
+    }
+  });
+  return stacked(fitted, layout);
+}
+
+/** Make a model's inputs of raw records, given a promoted model's `encodings`, or the JSON that `export` writes. */
+export function encodeRecords(records: readonly Example[], encodings: Encodings | undefined): Tensors {
+  const entries = Object.entries(Encodings.safeParse(encodings).data ?? {});
+  if (!entries.length) throw new DataError("The model has no encoding of raw records. Give it a map of tensors.");
+  const features = entries.map(([name, encoding]) => {
+    const [{ dtype }, width] = [encoding, widthOf(encoding)];
+    return [
+      name,
+      { dtype, shape: dtype === "int64" && width === 1 ? [] : [width], encoding, columns: null, limit: null },
+    ];
+  });
+  return fitRecords(records, { features: Object.fromEntries(features), labels: {} }).features;
 }
 
 /** Join fitted examples into one batch, which has the layout's shapes even if there are none. */
@@ -80,8 +122,9 @@ export function stacked(examples: readonly Batch[], layout: DataLayout): Batch {
   };
   const all = (specs: DataLayout["features" | "labels"], part: (example: Batch) => Tensors) =>
     new Map(Object.entries(specs).map(([name, spec]) => [name, stack(spec, (example) => part(example).get(name))]));
-  return batchOf(
+  const batch = batchOf(
     all(layout.features, ({ features }) => features),
     all(layout.labels, (example) => labelsOf(example, layout)),
   );
+  return examples[0]?.times ? { ...batch, times: examples.flatMap(({ times = [] }) => times) } : batch;
 }

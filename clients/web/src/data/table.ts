@@ -1,7 +1,9 @@
 /** A table as a source of examples: its columns by name, and its cells as numbers with a decimal point or comma. */
 
+import { columnsIn } from "../columns.ts";
 import { DataError } from "../errors.ts";
 import { storedNames } from "../specs.ts";
+import { isGap } from "./cells.ts";
 import { folded, type Grid, parseGrid } from "./delimited.ts";
 import { type DataLayout, type Field, inputWithoutColumns, listed, quoted, type Records, refuse } from "./records.ts";
 
@@ -17,7 +19,7 @@ export function readTable(origin: string, text: string, { features, labels }: Da
         `or ask whoever runs the job to list the columns under inputs.${unnamed}.columns.`,
     );
   }
-  const named = Object.values(features).flatMap(({ columns }) => columns ?? []);
+  const named = Object.values(features).flatMap(({ columns, encoding }) => columns ?? columnsIn(encoding));
   const table = new Table(origin, text, [...labelNames, ...named]);
   // A single value is in the column of its own name, or in the only one that there is.
   const others = table.columnsBesides(labelNames);
@@ -25,6 +27,8 @@ export function readTable(origin: string, text: string, { features, labels }: Da
   return {
     label: (name, classes) => table.label(name, classes ?? []),
     feature: (name) => table.feature(features[name]?.columns ?? columnOf(name)),
+    cells: (name) => table.cells(name),
+    amounts: (name) => table.amounts(name),
   };
 }
 
@@ -69,6 +73,17 @@ class Table {
   feature(names: readonly string[]): Field<number> {
     this.#require(names);
     return this.#numbers(names.map((name) => this.#find(name)));
+  }
+
+  cells(name: string): Field<string> {
+    this.#require([name]);
+    return this.#cells(this.#find(name));
+  }
+
+  amounts(name: string): Field<number> {
+    const cells = this.cells(name);
+    this.#refuseNumbers(cells, isGap);
+    return { ...cells, data: Array.from(cells.data, (cell) => this.#number(cell)) };
   }
 
   label(name: string, classes: readonly string[]): Field {
@@ -121,10 +136,14 @@ class Table {
     throw new DataError(`${this.#origin}: ${problem}. Rename one.`);
   }
 
+  #cells(column: number): Field<string> {
+    const data = Array.from(this.#grid.rows(), ({ cells }) => cells[column]?.trim() ?? "");
+    return this.#field([column], data);
+  }
+
   /** Read a column as text. `allowed` lists words that would otherwise mean a missing value. */
   #text(column: number, allowed: readonly string[] = []): Field<string> {
-    const data = Array.from(this.#grid.rows(), ({ cells }) => cells[column]?.trim() ?? "");
-    const field = this.#field([column], data);
+    const field = this.#cells(column);
     const isMissing = (cell: string) => MISSING.has(cell) && !allowed.includes(cell);
     refuse(field, isMissing, "is a missing value. Fill it in, or remove the row.");
     refuse(field, (cell) => cell.includes("\n"), "runs over several lines. Look for a stray quote.");
@@ -138,7 +157,7 @@ class Table {
       for (const column of columns) {
         const cell = cells[column] ?? "";
         const value = this.#number(cell);
-        if (!Number.isFinite(value) || this.#isAmbiguous(cell)) this.#refuseNumbers(column);
+        if (!Number.isFinite(value) || this.#isAmbiguous(cell)) this.#refuseNumbers(this.#text(column));
         data[position++] = value;
       }
     }
@@ -156,10 +175,9 @@ class Table {
     return !this.#mark && (cell.includes(",") || (this.#grid.delimiter === ";" && cell.includes(".")));
   }
 
-  #refuseNumbers(column: number): void {
-    const cells = this.#text(column);
+  #refuseNumbers(cells: Field<string>, isAllowed?: (cell: string) => boolean): void {
     const written = this.#mark === "," ? " with a decimal comma, as the others have" : "";
-    const isWrong = (cell: string) => !Number.isFinite(this.#number(cell));
+    const isWrong = (cell: string) => !Number.isFinite(this.#number(cell)) && !isAllowed?.(cell);
     refuse(cells, isWrong, `is not a number${written}. Correct it, or remove the row.`);
     const fix = "Save the file without thousands separators, or with four decimals.";
     refuse(cells, (cell) => this.#isAmbiguous(cell), `could have decimals or thousands. ${fix}`);

@@ -5,8 +5,11 @@
  * other rows, or of its label, and a few copies of it are on one side. Further copies are split like new examples,
  * since a common input might otherwise never be trained on.
  *
- * A bundle from the first release holds back by row, and its run must go on doing so. A device in such a run notes what
- * it trains on, and scores none of that if its rows move.
+ * By time, a device holds back its latest examples, but for those that tie with one that trains. It notes the latest
+ * time that it has trained on, and scores nothing from before then. Examples with no times are taken to be in order.
+ *
+ * A bundle from the first release holds back by row, and its run must go on doing so. Wherever the order of rows
+ * decides, a device notes what it trains on, and scores none of that if its rows move.
  */
 
 import { sha256 } from "@noble/hashes/sha2.js";
@@ -16,7 +19,7 @@ import { type Batch, bytesOf, numbersOf, rowsOf, select, spanOf, type Tensor, te
 import { type DeviceState, keeping, keptBy } from "./state.ts";
 
 const OWNER = "holdout";
-const [TRAINED, TRAINED_ON_ALL] = ["trained", "trained_on_all"];
+const [TRAINED, TRAINED_ON_ALL, TRAINED_UNTIL] = ["trained", "trained_on_all", "trained_until"];
 const GOLDEN = 2_654_435_761;
 const COPIES_KEPT_TOGETHER = 4;
 
@@ -71,9 +74,21 @@ export function examplesFor(
       : chosen(all);
   }
   if (holdout === undefined) return chosen(all);
+  const trainable = Math.max(rowsOf(all) - Math.floor(holdout * rowsOf(all) + 0.5), 1);
+  if (holdout && holdout_by === "time" && all.times) {
+    // A device's state holds no float64, so the note has that number's bits.
+    const [times, note] = [Float64Array.from(all.times), notes.get(TRAINED_UNTIL)];
+    const [noted = -Infinity] = note ? new Float64Array(bytesOf(note).slice().buffer) : [];
+    const until = Math.max(noted, times.slice().sort()[trainable - 1] ?? -Infinity);
+    const rows = [...times.keys()].filter((row) => (times[row] as number) > until === wantsHeld);
+    if (wantsHeld) return chosen(select(all, notes.has(TRAINED_ON_ALL) ? [] : rows));
+    const data = new BigInt64Array(Float64Array.of(until).buffer);
+    return chosen(select(all, rows), [TRAINED_UNTIL, { dtype: "int64", shape: [1], data }]);
+  }
   const [hashes, byRow] = [fingerprints(all), holdout_by !== "content"];
   const draws = byRow ? hashes.map((_, row) => Math.imul(row + 1, GOLDEN)) : spreadCopies(hashes);
-  const isHeld = (row: number) => (draws[row] as number) / 2 ** 32 < holdout;
+  const isHeld = (row: number) =>
+    holdout_by === "time" ? row >= trainable : (draws[row] as number) / 2 ** 32 < holdout;
   const rows = [...hashes.keys()];
   const noted = notes.get(TRAINED);
   const trained = new Set(noted ? numbersOf(noted) : []);

@@ -10,6 +10,8 @@ export const ABILITIES: readonly string[] = [
   ...DOWNLOADS.map((encoding) => `Download.${encoding}`),
   "Evaluation.holdout",
   "Evaluation.by_content",
+  "Evaluation.by_time",
+  "Data.columns",
   "Job.eligibility",
   "Model.local",
   OLD_SPELLING,

@@ -1,5 +1,8 @@
 package org.edgesdk
 
+import org.edgesdk.tensor.elements
+import org.edgesdk.tensor.isFloat
+
 /**
  * One example: numbers, arrays and texts, each under a name. It keeps its own copy of them.
  *
@@ -20,7 +23,7 @@ public data class Example internal constructor(val arrays: Map<String, Tensor>, 
     override fun toString(): String = "Example${arrays.keys + texts.keys}"
 
     /**
-     * Collects an example's fields. Floats are kept as `float32`, and whole numbers as `int64`.
+     * Collects an example's fields. A `Float` is kept as `float32`, a `Double` as `float64`, and a whole number as `int64`.
      *
      * An array is row-major, and without a shape it is a vector. What could suit no job, such as NaN, throws a
      * [DataException] that names the field.
@@ -31,7 +34,7 @@ public data class Example internal constructor(val arrays: Map<String, Tensor>, 
 
         public fun put(name: String, value: Float): Unit = put(name, Tensor.of(floatArrayOf(value), emptyList()))
 
-        public fun put(name: String, value: Double): Unit = put(name, value.toFloat())
+        public fun put(name: String, value: Double): Unit = put(name, Tensor.of(doubleArrayOf(value), emptyList()))
 
         public fun put(name: String, value: Long): Unit = put(name, Tensor.of(longArrayOf(value), emptyList()))
 
@@ -71,7 +74,7 @@ public data class Example internal constructor(val arrays: Map<String, Tensor>, 
 
         private fun keep(name: String, tensor: Tensor) {
             checkIsNew(name)
-            if (tensor.dtype == DType.F32 && tensor.floats.run { (0..<limit()).any { !get(it).isFinite() } }) {
+            if (tensor.dtype.isFloat && tensor.elements.indexOfFirst { !it.isFinite() } != null) {
                 refuseField(name, "holds NaN or infinity; fill it in with a finite number")
             }
             arrays[name] = tensor

@@ -3,7 +3,7 @@ package org.edgesdk
 import org.edgesdk.tensor.Safetensors
 
 /**
- * The fields that each of an app's examples has. A field with no shape is a single value.
+ * The fields that each of an app's examples has. A field with no shape is a single value, or `""` for a missing one.
  *
  * ```
  * val schema = ExampleSchema {
@@ -30,10 +30,12 @@ public class ExampleSchema(fields: Builder.() -> Unit) {
 
     /** Throws a [DataException] that names the first field in which [example] differs. */
     internal fun check(example: Example) {
-        val found = example.arrays.mapValues { Kind(it.value.dtype, it.value.shape) } + example.texts.mapValues { TEXT }
+        val arrays = example.arrays.mapValues { (_, it) -> Kind(if (it.dtype == DType.F64) DType.F32 else it.dtype, it.shape) }
+        val found = arrays + example.texts.mapValues { TEXT }
         for (name in found.keys + kinds.keys) {
             val wanted = kinds[name] ?: refuseField(name, "is not in the schema; declare it, or leave it out")
             val kind = found[name] ?: refuseField(name, "is missing; give it as $wanted")
+            if (wanted.shape.isEmpty() && example.texts[name] == "") continue
             if (!wanted.admits(kind)) refuseField(name, "is $kind, but the schema has $wanted; correct one of them")
         }
     }

@@ -49,6 +49,7 @@ internal class InferenceGraph private constructor(
         val output: Slot,
         val furtherOutputs: List<Slot> = emptyList(),
         val classes: List<String>?,
+        val encodings: Map<String, Encoding> = emptyMap(),
         val weights: List<Slot>,
         val holes: List<Hole>,
         val size: Int,

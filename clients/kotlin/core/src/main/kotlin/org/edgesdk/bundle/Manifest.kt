@@ -36,6 +36,7 @@ internal data class Manifest(
     val compression: Compression? = null,
     val holdout: Double? = null,
     val holdoutBy: HoldoutRule = HoldoutRule.ROW,
+    val holdoutTime: TimeColumn? = null,
     val metrics: List<MetricSpec> = emptyList(),
     val summarised: Boolean = false,
     val eligibility: Eligibility? = null,
@@ -114,6 +115,7 @@ internal data class Feature(
     override val length: String? = null,
     val lengthOf: String? = null,
     val maskOf: String? = null,
+    val encoding: Encoding? = null,
 ) : Stored {
     init {
         require(trialRanges?.run { isNotEmpty() && all { it.size == 2 } } != false) { "trial_ranges should be pairs" }
@@ -221,6 +223,9 @@ internal enum class HoldoutRule {
 
     @SerialName("content")
     CONTENT,
+
+    @SerialName("time")
+    TIME,
 }
 
 internal fun requireOfModel(dtype: DType, shape: List<Int>) {

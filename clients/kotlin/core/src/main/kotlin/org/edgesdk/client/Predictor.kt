@@ -10,6 +10,7 @@ import org.edgesdk.Example
 import org.edgesdk.Prediction
 import org.edgesdk.Tensor
 import org.edgesdk.bundle.ANY_SIZE
+import org.edgesdk.bundle.Encoding
 import org.edgesdk.bundle.Feature
 import org.edgesdk.bundle.Role
 import org.edgesdk.bundle.Slot
@@ -54,6 +55,10 @@ internal class Predictor(private val models: ModelKeeper) : Closeable {
             checking(file) { decodeJson(session.metadata.customMetadata["columns"] ?: "{}") }
         }
 
+        private val encodings: Map<String, Encoding> by lazy {
+            checking(file) { decodeJson(session.metadata.customMetadata["encoding"] ?: "{}") }
+        }
+
         suspend fun predict(example: Example): Prediction {
             val fields = Fields.of("the example", example)
             val inputs = model.inputs.associate { it.name to valueOf(it, example, fields) }
@@ -84,7 +89,7 @@ internal class Predictor(private val models: ModelKeeper) : Closeable {
             }
             val isDrawn = slot.role == Role.RANDOM && slot.name !in example.arrays
             if (isDrawn) return heapTensor(slot.dtype, shape).fill { Random.nextFloat().toDouble() }
-            return fields.feature(slot.name, Feature(shape.drop(1), slot.dtype, columns[slot.name]))
+            return fields.feature(slot.name, Feature(shape.drop(1), slot.dtype, columns[slot.name], encoding = encodings[slot.name]))
         }
     }
 }

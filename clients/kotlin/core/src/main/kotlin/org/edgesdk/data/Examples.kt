@@ -20,8 +20,11 @@ internal sealed interface Examples {
     class Arrays(val origin: String, val arrays: Map<String, Tensor>, val test: Arrays? = null) : Examples
 }
 
-/** @property leftOut why the first stored example that does not fit the job was left out, if any was. */
-internal class Fitted(val train: Dataset, val test: Dataset? = null, val leftOut: String? = null)
+/**
+ * @property leftOut why the first stored example that does not fit the job was left out, if any was.
+ * @property times a time for each example in [train], if they have times, which a holdout by time goes by.
+ */
+internal class Fitted(val train: Dataset, val test: Dataset? = null, val leftOut: String? = null, val times: List<Double>? = null)
 
 /** Fits examples to one job, and keeps the latest, so that a store's segment is read once however the store changes. */
 internal class Fitter(private val manifest: Manifest) {
@@ -33,7 +36,7 @@ internal class Fitter(private val manifest: Manifest) {
         latest?.takeIf { (earlier, _) -> earlier.isSameAs(examples) }?.let { return it.second }
         latest = null
         return when (examples) {
-            is Examples.Arrays -> Fitted(fitArrays(examples), examples.test?.let(::fitArrays)?.takeIf { it.size > 0 })
+            is Examples.Arrays -> fitArrays(examples)
             is Examples.Stored -> fitStored(examples.snapshot)
         }.also { latest = examples to it }
     }
@@ -44,7 +47,15 @@ internal class Fitter(private val manifest: Manifest) {
         return old.size == new.size && old.indices.all { old[it] === new[it] }
     }
 
-    private fun fitArrays(examples: Examples.Arrays): Dataset = Fields(examples.origin, examples.arrays).fit(manifest)
+    private fun fitArrays(examples: Examples.Arrays): Fitted {
+        val fields = Fields(examples.origin, examples.arrays)
+        val train = fields.fit(manifest)
+        val times = manifest.holdoutTime?.let { time ->
+            fields.times(time).also { fields.requireSameRows(mapOf("the features" to train.size, time.column to it.size)) }
+        }
+        val test = examples.test?.run { Fields(origin, arrays).fit(manifest) }
+        return Fitted(train, test?.takeIf { it.size > 0 }, times = times)
+    }
 
     private fun fitStored(snapshot: Snapshot): Fitted {
         segments = snapshot.segments.associateWithTo(IdentityHashMap()) { segments[it] ?: fitSegment(it) }
@@ -54,24 +65,29 @@ internal class Fitter(private val manifest: Manifest) {
         fun nextValues(): (Int) -> ByteBuffer = (place++).let { at -> { row -> rows[row][at].duplicate() } }
         val features = manifest.features.mapValues { (_, it) -> Dataset.Column.of(it, manifest, nextValues()) }
         val labels = manifest.labels.mapValues { (_, it) -> Dataset.Column.of(it, manifest, nextValues()) }
-        return Fitted(Dataset(rows.size, features, labels), leftOut = parts.firstNotNullOfOrNull { it.leftOut })
+        val leftOut = parts.firstNotNullOfOrNull { it.leftOut }
+        return Fitted(Dataset(rows.size, features, labels), null, leftOut, parts.flatMap { it.times })
     }
 
     private fun fitSegment(segment: Segment): Part {
         var leftOut: String? = null
+        val times = ArrayList<Double>()
+        val raw = manifest.features.values.flatMap { it.encoding?.rules.orEmpty() }.map { it.column }
         val rows = segment.mapNotNull { record ->
             val example = reading(segment.file, record::toExample)
             try {
-                val fitted = Fields.of("a stored example", example).fit(manifest)
+                val fields = Fields.of("a stored example", example).withGaps(raw, manifest.holdoutTime?.column)
+                val fitted = fields.fit(manifest)
+                times += manifest.holdoutTime?.let { fields.times(it).single() } ?: (record.added / 1000.0)
                 (fitted.features.values + fitted.labels.values).map { it.bytesOf(0) }
             } catch (error: DataException) {
                 leftOut = leftOut ?: error.message
                 null
             }
         }
-        return Part(rows, leftOut)
+        return Part(rows, times, leftOut)
     }
 
     /** Each of the [rows] has its features and then its labels. They are views of the file, unless converted. */
-    private class Part(val rows: List<List<ByteBuffer>>, val leftOut: String?)
+    private class Part(val rows: List<List<ByteBuffer>>, val times: List<Double>, val leftOut: String?)
 }

@@ -13,6 +13,8 @@ import org.edgesdk.tensor.heapTensor
 import org.edgesdk.tensor.isFloat
 import org.edgesdk.tensor.rows
 import java.text.Normalizer
+import java.util.SortedMap
+import java.util.TreeMap
 import kotlin.math.abs
 import kotlin.math.floor
 
@@ -28,11 +30,30 @@ internal class Fields(
     private val exampleAt: ((Int) -> Int?)? = null,
 ) {
     fun feature(name: String, feature: Feature): Tensor {
-        val field = gather(name, feature.columns, feature.dtype, ::find)
+        val field = feature.encoding?.let { Field(name, encode(it)) }
+            ?: gather(name, feature.columns, feature.dtype, ::find)
         feature.limit?.let { limit ->
             field.refuseAny("is not an id from 0 to ${limit - 1}; correct it") { it < 0 || it >= limit }
         }
         return field.shaped(feature.shape).converted(feature.dtype)
+    }
+
+    /** Returns what [read] makes of each raw cell in a [column]. It is given a way to refuse the cell. */
+    fun <T> mapCells(column: String, read: (cell: Any, refuse: (String) -> Nothing) -> T): List<T> {
+        texts[column]?.let { text -> return listOf(read(text) { refuse(column, "has a value that $it") }) }
+        val field = Field(column, array(column)).shaped(emptyList())
+        val (values, bytes) = field.values.run { elements to buffer }
+        return List(values.size) { row ->
+            val cell: Any = if (field.values.dtype == DType.I64) bytes.getLong(row * 8) else values[row]
+            read(cell) { field.refuseAt(row, it) }
+        }
+    }
+
+    /** Returns a stored example with a gap for each of the raw [columns] that it lacks, unless it lacks them all. */
+    fun withGaps(columns: List<String>, time: String?): Fields {
+        val lacking = (columns + listOfNotNull(time)).filter { it !in arrays && it !in texts }
+        if (lacking.isEmpty() || (columns.isNotEmpty() && lacking.containsAll(columns))) return this
+        return Fields(origin, arrays, TreeMap(texts as SortedMap).apply { lacking.forEach { put(it, "") } })
     }
 
     /** Reads the [columns] side by side, unless there are none, or one array called [name] is in their place. */

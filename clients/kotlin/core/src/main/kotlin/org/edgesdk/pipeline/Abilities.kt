@@ -20,6 +20,8 @@ internal object Abilities {
         "Download.float16",
         "Evaluation.holdout",
         "Evaluation.by_content",
+        "Evaluation.by_time",
+        "Data.columns",
         "Job.eligibility",
         "Model.local",
     )

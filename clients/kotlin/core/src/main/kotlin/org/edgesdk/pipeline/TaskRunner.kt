@@ -186,7 +186,7 @@ internal class TaskRunner(private val pipeline: Pipeline, private val engine: En
             val (report, failure) = release.run(ticket, update, task) {
                 fun dataset() = holdoutOf(examples).run {
                     next = notes.replace(next, afterTraining(notes.of(kept)))
-                    train.also { update.examples = it.size }
+                    train(notes.of(kept)).also { update.examples = it.size }
                 }
                 val trained = training.run(receive(), ::dataset, task)
                 for ((name, tensor) in uploaded) tensor.becomeChangeTo(trained.weights.getValue(name))
