@@ -6,7 +6,6 @@ program's list of dicts is read by the same rules.
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TextIO
@@ -14,6 +13,7 @@ from typing import Any, TextIO
 import numpy as np
 
 from device_runtime.data.arrays import Arrays
+from device_runtime.data.delimited import folded
 from device_runtime.data.records import CHUNK_BYTES, Field, Records
 from device_runtime.data.table import TypedColumns
 from device_runtime.errors import DataError
@@ -135,27 +135,22 @@ class _Fields(Mapping[str, Rows]):
         """`unit` is what messages call an example, before its number."""
         self.origin, self._unit, self._has_lists = origin, unit, False
         self._first: dict[str, Any] = {}
-        """Each field's value in the first example, or None if only a later one has the field."""
         self._faults: dict[str, str] = {}
-        self._pieces, lines = defaultdict[str, dict[int, Rows]](dict), list[int]()
+        self._pieces, lines = dict[str, dict[int, Rows]](), list[int]()
         """The values of each field, by the row at which each block starts."""
         for examples in blocks:
             if not self._first:
-                self._first = dict(next(iter(examples.values())))
+                self._first = next(iter(examples.values()))
                 self._has_lists = list in map(type, self._first.values())
-            present = dict.fromkeys(name for example in examples.values() for name in example)
-            for name in present:
-                if name not in self._first and len(self._first) < MAX_FIELDS:
-                    self._first[name], self._faults[name] = (
-                        None,
-                        self._missing(lines[0] if lines else min(examples), name),
-                    )
-            for name in self._first:
-                if (piece := None if name in self._faults else self._piece(name, examples)) is not None:
-                    self._pieces[name][len(lines)] = piece
-                elif name in present:
-                    self._pieces[name][len(lines)] = _loose(example.get(name) for example in examples.values())
+            sound = self._first.keys() - self._faults.keys()
+            for name in self._first | {name: None for example in examples.values() for name in example}:
+                if (piece := self._piece(name, examples) if name in sound else None) is None:
+                    if name not in self._pieces and len(self._pieces) >= MAX_FIELDS:
+                        continue
+                    piece = _loose(example.get(name) for example in examples.values())
+                self._pieces.setdefault(name, {})[len(lines)] = piece
             lines += examples
+        self.late_names = tuple(name for name in self._pieces if name not in self._first)
         if not lines:
             raise DataError(f"{origin} has no whole line; add the examples")
         self.lines = np.array(lines)
@@ -184,7 +179,7 @@ class _Fields(Mapping[str, Rows]):
         return _LineField.of(values, self.origin, name, **place, lines=self.lines, unit=self._unit)
 
     def cells(self, name: str) -> Field:
-        if name not in self._faults:
+        if name in self._first and name not in self._faults:
             return self.field(self[name], name, is_column=True).as_cells()
         values = np.full(len(self.lines), None)
         for start, piece in self._pieces[name].items():
@@ -249,10 +244,11 @@ class _LineField(Field):
 class _JsonArrays(Arrays):
     def __init__(self, fields: _Fields) -> None:
         super().__init__(fields, fields.origin)
-        self._fields = fields
+        self._fields, self.late_names = fields, fields.late_names
 
     def cells(self, column: str) -> Field:
-        self._require(column)
+        if column not in self.late_names:
+            self._require(column)
         return self._fields.cells(column)
 
     def _as_field(self, rows: Rows, name: str, first_row: int) -> Field:
@@ -262,13 +258,14 @@ class _JsonArrays(Arrays):
 class _JsonTable(TypedColumns):
     def __init__(self, fields: _Fields) -> None:
         super().__init__(list(fields), fields.origin)
-        self._fields = fields
+        self._fields, self.late_names = fields, fields.late_names
 
     def chunks(self, names: Sequence[str]) -> Iterator[dict[str, Rows]]:
         yield {name: self._column(self._find(name)).values for name in names}
 
     def cells(self, column: str) -> Field:
-        return self._fields.cells(self._header[self._find(column)])
+        late = [] if self._matches(column) else [name for name in self.late_names if folded(name) == folded(column)]
+        return self._fields.cells(late[0] if late else self._header[self._find(column)])
 
     def _column(self, position: int) -> Field:
         name = self._header[position]

@@ -159,6 +159,8 @@ class Records:
 
     origin: str
     """What messages call the file."""
+    late_names: tuple[str, ...] = ()
+    """The fields that the first record lacks. They are not among the `names`, and can be read only as `cells`."""
 
     def names(self) -> tuple[str, ...]:
         """Return the columns, or the arrays that have a row for each example, in the file's order."""

@@ -105,6 +105,7 @@ class Column:
         std = float(values.std()) if np.ptp(values) else 1.0
         # Standardising a long tail would squeeze most values together, and leave a few that are huge.
         is_skewed = abs(np.mean(((values - values.mean()) / std) ** 3)) > _SKEWED and len(self._counts) > _FEW
+        is_skewed &= np.median(values) != 0  # Where most are zero, a logarithm would say little but which are not.
         fill = _rounded(float(np.median(values)), 1e-3 * std)
         return self.standardised(NumberRule(column=self._name, fill=fill, log=bool(is_skewed)))
 

@@ -107,4 +107,6 @@ def _columns(value: Any) -> Any:
     raise ValueError(f"should be auto, a file, or a map of columns to rules such as {{age: number}}, not {value!r:.60}")
 
 
-Columns = Annotated[str | Path | dict[str, ColumnSettings], PlainValidator(_columns)]
+Columns = Annotated[
+    str | Path | dict[str, ColumnSettings], PlainValidator(_columns, json_schema_input_type=dict[str, ColumnSettings])
+]

@@ -123,7 +123,7 @@ def _other_columns(job: Job) -> list[str]:
 def _all_auto(job: Job, records: Records) -> dict[str, ColumnSettings]:
     others = _other_columns(job)
     names = records.columns_besides(others) if isinstance(records, Columns) else records.names()
-    names = job.stored_features or tuple(name for name in names if name not in others)
+    names = job.stored_features or tuple(name for name in (*names, *records.late_names) if name not in others)
     return dict.fromkeys(names, ColumnSettings(type=AUTO))
 
 

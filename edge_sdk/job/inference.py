@@ -37,6 +37,9 @@ def feature_sources(job: Job, data: DataSettings, records: Records, encodings: M
     if encodings or (len(declared) > 1 and (isinstance(records, Columns) or any(own_columns.values()))):
         if isinstance(records, Columns):  # An input that lists no columns is the column of its own name.
             own_columns = {name: columns or (name,) for name, columns in own_columns.items()}
+        read = {folded(column) for name, columns in own_columns.items() for column in columns or [name]}
+        if not encodings and job.stored_features and read != set(map(folded, job.stored_features)):
+            raise JobError(f"{job.origin}: data.features: differs from the columns of the `inputs`; remove it")
         return {**encodings, **own_columns}
     table_input = declared[0] if declared else "x"
     not_features = [*job.label_names, *filter(None, [data.client, job.evaluation.time_column])]

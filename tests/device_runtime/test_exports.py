@@ -9,7 +9,7 @@ import device_runtime
 def test_the_public_names():
     promised = """process_train_config ComponentResolver ConfigError Executor Filter Transform EventHandler EventType
         Batch Context Signal DXO DataSource Dataset Device EdgeError InferenceModel Metric PersonalModel PrivacyPolicy
-        ExampleStore ResourceError"""
+        Encoder ExampleStore ResourceError"""
     assert {getattr(device_runtime, name).__name__ for name in device_runtime.__all__} == set(promised.split())
     with pytest.raises(AttributeError, match="take"):
         _ = device_runtime.take

@@ -38,7 +38,7 @@ _PATH = {"type": ["string"], "minLength": 1}
 _TEXT = {"type": ["string", "number", "boolean"]}  # `007` and `no` are kept as they were typed.
 _GLOBS = ("model.frozen", "model.local", "model.shared", "model.weights.skip")
 _NAMES = ("classes", "classes.*", "label", "inputs.*.columns", "data.features", "data.label", *_GLOBS)
-_COLUMNS = {"type": ["object", "string"], "additionalProperties": {"$ref": "#/$defs/ColumnSettings"}}
+_COLUMNS = {"type": ["object", "string"]}
 _AMENDMENTS = {
     **dict.fromkeys(("columns", "data.columns"), _COLUMNS),
     **dict.fromkeys(("columns.*.values[]", "data.columns.*.values[]", "evaluation.time_column"), _TEXT),

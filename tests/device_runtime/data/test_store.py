@@ -116,7 +116,7 @@ ENDLESS.append(ENDLESS)
         ({"y": 1, "x": [1, float("nan")]}, "'x' holds nan"),
         ({"x": [[1, 2], [3]]}, "'x' is ragged"),
         ({"x": [1, "2"]}, "'x' mixes text with numbers"),
-        ({"x": None}, "'x' holds a value of type NoneType"),
+        ({"x": [None]}, "'x' holds a value of type NoneType"),
         ({"x": {"a": 1}}, "'x' holds a value of type dict"),
         ({"x": b"raw"}, "'x' holds a value of type bytes"),
         ({"x": 2**70}, "'x' holds a value of type int.*64 bits"),

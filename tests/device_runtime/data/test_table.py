@@ -74,7 +74,7 @@ FAULTS = {
     "columns 2 and 3 are both named 'age'": CLEAN.replace("income", "age"),
     "if there is no header": CLEAN.partition("\n")[2],
     "no rows below its header": CLEAN.partition("\n")[0],
-    "separate its columns with commas": CLEAN.replace(",", " "),
+    "separate its columns with commas": CLEAN.replace(",", ":"),
     "is empty": " \n",
     "is neither an npz nor a table": '[{"age": 34, "income": 1.5, "mood": "calm"}]',
 }

@@ -174,7 +174,7 @@ def test_a_run_its_export_and_a_host_without_data_encode_alike(tmp_path):
     assert "<b>=Lima" not in (run / "report.html").read_text()
 
     strangers = [*records[:4], {"age": "41", "town": "Unheard of", "item": "new"}]
-    exported = edge_sdk.export(run, tmp_path / "model.onnx")
+    exported = edge_sdk.export(run, tmp_path / "model.onnx", format="onnx")
     inputs = Encoder.load(exported.path).encode(strangers)
     [outputs] = onnxruntime.InferenceSession(exported.path).run(None, inputs)
     np.testing.assert_allclose(outputs, model.predict(strangers), atol=1e-5)

@@ -190,8 +190,8 @@ def test_ids_that_differ_in_case_are_two_devices_with_a_warning(write, caplog):
 def test_inputs_that_do_not_match_the_data_are_refused(write):
     with pytest.raises(EdgeError, match=r"columns 'a', 'b': each example has shape \[2\], but the input 'x' takes"):
         load({"path": write(TABLE)}, inputs={"x": {"shape": [3]}})
-    with pytest.raises(EdgeError, match="a table's columns make a single input"):
-        load({"path": write(TABLE)}, inputs={"a": {}, "b": {}})
+    with pytest.raises(EdgeError, match=r"data\.features: differs from the columns of the `inputs`"):
+        load({"path": write(TABLE), "features": "a"}, inputs={"a": {}, "b": {}})
     with pytest.raises(EdgeError, match=r"'X' is not among data\.features; did you mean 'x'"):
         load({"path": ARRAYS, "features": "x"}, inputs={"X": {}})
 
