@@ -30,8 +30,8 @@ from device_runtime.privacy.local import filter_guarantee
 from device_runtime.privacy.scores import PrivateScores
 from device_runtime.specs import Feature
 from edge_sdk.job import Job, JobError, load_plugins
-from edge_sdk.job.conflicts import has_private_scores
 from edge_sdk.job.columns import encoded_feature, settle_columns, time_column
+from edge_sdk.job.conflicts import has_private_scores
 from edge_sdk.job.data import JobData
 from edge_sdk.job.inference import declared_feature, declared_label
 from edge_sdk.job.sequences import settle_sequences

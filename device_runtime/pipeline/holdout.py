@@ -100,10 +100,8 @@ class HoldoutSource(DataSource):
         times = self._source.times if self._rule == "time" and isinstance(self._source, ArraySource) else None
         if times is not None:
             # A device's state holds no float64, so the note has that number's bits.
-            until = (
-                self._notes[_TRAINED_UNTIL].view(np.float64) if _TRAINED_UNTIL in self._notes else np.array([-np.inf])
-            )
-            until = np.maximum(until, np.sort(times)[self._trainable(len(times)) - 1])
+            noted = self._notes.get(_TRAINED_UNTIL, np.array([-np.inf])).view(np.float64)
+            until = np.maximum(noted, np.sort(times)[self._trainable(len(times)) - 1])
             return times > until, times > until, {_TRAINED_UNTIL: until.view(np.int64)}
         hashes, trained = fingerprints(examples), self._notes.get(_TRAINED, np.empty(0, np.int64))
         numbers = np.arange(1, len(hashes) + 1, dtype=np.uint32)
