@@ -3,17 +3,19 @@
 Both run the same bundle on the same batch, on one thread, and take turns. It needs `chromium` on the PATH, and
 `npm ci` in clients/web.
 
-Each figure is the median of five turns. Start-up is the time to verify the bundle, load both programs and pass the
+A step's figure is its thread's processor time, as the median of five turns. Start-up is the wall time to verify the bundle, load both programs and pass the
 self-test, without fetching or compiling the runtime. The browser is slower because WebAssembly's vectors hold 4 floats
 where AVX-512's hold 16, and because each step copies the weights into the runtime's memory and out again.
 """
 
+import math
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from itertools import islice
 from pathlib import Path
 
 import models
@@ -28,7 +30,7 @@ from host.packager import BundleSpec, package
 from tests.support.browsers import chromium
 
 BATCH, LR = 20, 1e-4
-TURNS, SECONDS_A_TURN = 5, 0.1
+TURNS, SECONDS_A_TURN, SECONDS_TO_WARM_UP = 5, 0.1, 0.2
 WEB = Path(__file__).parents[1] / "clients/web"
 SITE = "http://localhost"  # Playwright answers for it from a folder; nothing listens there.
 
@@ -51,13 +53,17 @@ def build(name, folder):
     return package(blueprint, folder / f"{name}.edge", ("onnx",), Ed25519PrivateKey.generate())
 
 
-def native_turn(training, batch):
-    training.step(batch)
-    start, steps = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - start) < SECONDS_A_TURN:
-        training.step(batch)
-        steps += 1
-    return elapsed / steps
+def step_times(train, clock):
+    """Yield a step's time in each of endless turns, which are all as long as a warm-up has found that they should be."""
+    began, steps = clock(), 0
+    while (elapsed := clock() - began) < SECONDS_TO_WARM_UP:
+        train(steps + 1)
+        steps += steps + 1
+    steps = math.ceil(steps * SECONDS_A_TURN / elapsed)
+    while True:
+        began = clock()
+        train(steps)
+        yield (clock() - began) / steps
 
 
 def measure(page, bundle):
@@ -66,10 +72,20 @@ def measure(page, bundle):
     web = page.evaluate_handle(prepare, [bundle.path.name, bundle.signer, BATCH, LR])
     training = CompiledModel(bundle).train(bundle.starting_weights, LR, Stream(0))
     batch = synthetic_batch(bundle.manifest, Stream(0), BATCH)
-    turns = [
-        (native_turn(training, batch), web.evaluate("(web, seconds) => web.turn(seconds)", SECONDS_A_TURN))
-        for _ in range(TURNS)
-    ]
+    tools = page.context.new_cdp_session(page)
+    tools.send("Performance.enable", {"timeDomain": "threadTicks"})
+
+    def page_time():
+        metrics = tools.send("Performance.getMetrics")["metrics"]
+        return next(each["value"] for each in metrics if each["name"] == "TaskDuration")
+
+    def train(steps):
+        for _ in range(steps):
+            training.step(batch)
+
+    native = step_times(train, time.thread_time)
+    browser = step_times(lambda steps: web.evaluate("(web, steps) => web.train(steps)", steps), page_time)
+    turns = list(islice(zip(native, browser, strict=True), TURNS))
     web.evaluate("(web) => web.release()")
     return *map(statistics.median, zip(*turns, strict=True)), web.evaluate("(web) => web.secondsToStart")
 
@@ -81,10 +97,13 @@ def main(names):
         measure(page, build("cifar", Path(folder)))  # The first model would pay for fetching and compiling the runtime.
         print(f"Milliseconds a step, batch {BATCH}, one thread: {RUNTIME}, and Chromium {browser.version}.\n")
         print("| Model | Native | Chromium | Times as long | Start-up |\n|" + "---|" * 5)
+        ratios = []
         for name in names:
             native, web, start = measure(page, build(name, Path(folder)))
             cells = f"{1e3 * native:.3g} | {1e3 * web:.3g} | {web / native:.1f} | {1e3 * start:,.0f}"
             print(f"| `{name}` | {cells} |", flush=True)
+            ratios.append(web / native)
+        print(f"\nThe geometric mean of the ratios is {statistics.geometric_mean(ratios):.2f}.")
 
 
 if __name__ == "__main__":

@@ -21,13 +21,8 @@ export async function prepare(url: string, signer: string, rows: number, lr: num
   return {
     secondsToStart,
     release: () => model.release(),
-    /** The mean time of a step over about `seconds`: a browser's clock is too coarse for a single one. */
-    async turn(seconds: number): Promise<number> {
-      await training.step(batch);
-      const start = performance.now();
-      let steps = 0;
-      for (; performance.now() - start < seconds * 1000; steps++) await training.step(batch);
-      return (performance.now() - start) / 1000 / steps;
+    async train(steps: number): Promise<void> {
+      for (let step = 0; step < steps; step++) await training.step(batch);
     },
   };
 }

@@ -14,7 +14,6 @@ const link = given.includes("://")
   ? given
   : await readFile(given, "utf8").catch((error) => fail(`Cannot read the link's file (${error.code}).`));
 
-ort.env.wasm.numThreads = 1;
 const stop = new AbortController();
 process.once("SIGINT", () => stop.abort()); // On a population's link, nothing else ends the run.
 for (const log of [process.stdout, process.stderr]) log.on("error", () => {}); // Training goes on without a log.

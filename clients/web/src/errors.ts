@@ -25,6 +25,24 @@ export class TemporaryError extends EdgeError {
   override name = "TemporaryError";
 }
 
+/** A job needs more memory or disk than the device has, in bytes. Its weights have not been downloaded. */
+export class ResourceError extends TemporaryError {
+  override name = "ResourceError";
+  readonly resource: "memory" | "disk";
+  readonly needed: number;
+  readonly available: number;
+
+  constructor(
+    message: string,
+    { resource, needed, available }: Pick<ResourceError, "resource" | "needed" | "available">,
+  ) {
+    super(message);
+    this.resource = resource;
+    this.needed = needed;
+    this.available = available;
+  }
+}
+
 /** Another tab or process is using the storage. */
 export class Busy extends EdgeError {
   override name = "Busy";

@@ -25,7 +25,16 @@ export { type ExampleLimits, type ExampleStorage, ExampleStore } from "./data/st
 export { encodeRecords, fitRecords } from "./data/stored.ts";
 export type { Engine, InferenceSession as Session } from "./engines/interface.ts";
 export { onnxEngine } from "./engines/onnx.ts";
-export { BundleError, Busy, ConfigError, DataError, EdgeError, Refused, TemporaryError } from "./errors.ts";
+export {
+  BundleError,
+  Busy,
+  ConfigError,
+  DataError,
+  EdgeError,
+  Refused,
+  ResourceError,
+  TemporaryError,
+} from "./errors.ts";
 export type { Context, EventHandler, Executor, Filter, Metric, Payload, Transform } from "./interfaces.ts";
 export { DPFilter } from "./privacy/local.ts";
 export type { PrivacyPolicy } from "./privacy/policy.ts";

@@ -6,10 +6,11 @@ import { jsonBytes, parseJson } from "./files.ts";
 import { nonNegativeInt } from "./specs.ts";
 import { ARRAYS, bytesOf, elementsIn, type Shape, sizeOf, type Tensor, type Tensors } from "./tensors.ts";
 
-/** The types that travel, but that no program takes. A float16 is held as its bits. */
+/** The types that only updates, totals and the parts of frozen weights have. A float16 is held as its bits. */
 interface Packed {
   float64: Float64Array;
   float16: Uint16Array;
+  int16: Int16Array;
   int8: Int8Array;
   uint8: Uint8Array;
 }
@@ -18,13 +19,21 @@ interface Packed {
 export type Part = Tensor | { [D in keyof Packed]: { dtype: D; shape: Shape; data: Packed[D] } }[keyof Packed];
 export type Parts = ReadonlyMap<string, Part>;
 
-const HOLDERS = { ...ARRAYS, float64: Float64Array, float16: Uint16Array, int8: Int8Array, uint8: Uint8Array };
+const HOLDERS = {
+  ...ARRAYS,
+  float64: Float64Array,
+  float16: Uint16Array,
+  int16: Int16Array,
+  int8: Int8Array,
+  uint8: Uint8Array,
+};
 const CODES = {
   float32: "F32",
   int64: "I64",
   bool: "BOOL",
   float64: "F64",
   float16: "F16",
+  int16: "I16",
   int8: "I8",
   uint8: "U8",
 } as const;
@@ -65,11 +74,11 @@ export function encode(tensors: Parts, metadata?: Metadata): Uint8Array<ArrayBuf
   return bytes;
 }
 
-/** Read a file that may hold only the types that a program takes. */
+/** Read a file that may hold only the types that a model has. */
 export function decode(bytes: Uint8Array): { tensors: Tensors; metadata: Metadata } {
   const { parts, metadata } = decodeParts(bytes);
   const packed = [...parts.values()].find(({ dtype }) => !(dtype in ARRAYS));
-  if (packed) throw new EdgeError(`a file of tensors holds ${packed.dtype}, which no program takes`);
+  if (packed) throw new EdgeError(`a file of tensors holds ${packed.dtype}, which no model has`);
   return { tensors: parts as Tensors, metadata };
 }
 

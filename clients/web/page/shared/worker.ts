@@ -22,7 +22,6 @@ import "./errors.ts";
 /** A file as its owner chose it, or arrays by name. */
 export type Examples = { readonly file: DataFile } | { readonly arrays: ExampleArrays };
 
-ort.env.wasm.numThreads = 1; // One core keeps the phone cool, as on every other device.
 ort.env.logLevel = "fatal"; // Its errors are thrown too, and shown on the page.
 
 /** A request is slow after so long, and after as long again as its body would take at this rate, in bytes a second. */
@@ -179,5 +178,8 @@ function present<T>(value: T | undefined): T {
   return value;
 }
 
-expose(new DeviceWorker());
-postMessage("ready");
+// ONNX Runtime starts each of its further threads from this same script, under this name.
+if (!self.name.startsWith("em-pthread")) {
+  expose(new DeviceWorker());
+  postMessage("ready");
+}

@@ -11,7 +11,7 @@ import { toDotPath } from "zod/v4/core";
 import { BundleError } from "../errors.ts";
 import { extract, parseJson, sha256, sizesIn } from "../files.ts";
 import { unsupportedIn } from "../privacy/guarantee.ts";
-import { decode } from "../safetensors.ts";
+import { decode, decodeParts, type Parts } from "../safetensors.ts";
 import type { Tensors } from "../tensors.ts";
 import { FORMAT_VERSION, Manifest, stagesOf } from "./manifest.ts";
 import { MIGRATED_VERSION, migrate, unjudgedAnswers } from "./migration.ts";
@@ -27,7 +27,7 @@ const DETACHED = [FROZEN, WEIGHTS];
 
 const MAX_UNPACKED_BYTES = 4 * 2 ** 30;
 const MAX_MANIFEST_BYTES = 16 * 2 ** 20;
-const MAX_FILES = 64;
+const MAX_FILES = 1024;
 
 /** The one field that a manifest of any format has. */
 const Signed = z.looseObject({ signer: z.string() });
@@ -39,7 +39,8 @@ export interface Bundle {
   readonly unjudged: readonly string[];
   /** Version 0 of every tensor that is neither frozen nor local. */
   readonly startingWeights: Tensors;
-  readonly frozen: Tensors;
+  /** A frozen tensor that is stored narrow is here in parts, each named `NAME:PART`. */
+  readonly frozen: Parts;
   /** The values that each device's local tensors start from. */
   readonly local: Tensors;
   read(name: string): Uint8Array;
@@ -69,8 +70,13 @@ export function openBundle(bytes: Uint8Array, signers: Signers | string, options
 
 function bundleOf(manifest: Manifest, files: Map<string, Uint8Array>, unjudged: readonly string[]): Bundle {
   const read = (name: string) => files.get(name) ?? missing(name);
-  const decoded = [...DETACHED, LOCAL].filter((name) => files.has(name));
-  const tensors = new Map(decoded.map((name) => [name, decode(read(name)).tensors]));
+  const tensors = new Map<string, Tensors>();
+  let frozen: Parts | undefined;
+  const take = (name: string, content: Uint8Array) => {
+    if (name === FROZEN) frozen = decodeParts(content).parts;
+    else tensors.set(name, decode(content).tensors);
+  };
+  for (const name of [...DETACHED, LOCAL]) if (files.has(name)) take(name, read(name));
   const detached = DETACHED.map((name): [string, string] => [name, manifest.files[name] ?? missing(name)]);
   return {
     manifest,
@@ -79,7 +85,7 @@ function bundleOf(manifest: Manifest, files: Map<string, Uint8Array>, unjudged: 
       return tensors.get(WEIGHTS) ?? missing(WEIGHTS);
     },
     get frozen() {
-      return tensors.get(FROZEN) ?? missing(FROZEN);
+      return frozen ?? missing(FROZEN);
     },
     local: tensors.get(LOCAL) ?? new Map(),
     read,
@@ -87,7 +93,7 @@ function bundleOf(manifest: Manifest, files: Map<string, Uint8Array>, unjudged: 
     attach: (name, content) =>
       explainingDamage(async () => {
         await verifyHash(manifest, name, content);
-        tensors.set(name, decode(content).tensors);
+        take(name, content);
         files.set(name, content);
       }),
   };

@@ -12,7 +12,7 @@ import * as z from "zod/mini";
 import { Encodings } from "../columns.ts";
 import { BundleError } from "../errors.ts";
 import { parseJson, sha256 } from "../files.ts";
-import { decode } from "../safetensors.ts";
+import { decode, decodeParts } from "../safetensors.ts";
 import { names, nonNegativeInt } from "../specs.ts";
 import { bytesOf, sameShape, type Tensor, type Tensors } from "../tensors.ts";
 import { parseSigned } from "./archive.ts";
@@ -79,7 +79,10 @@ export async function openInferenceGraph(bytes: Uint8Array, signers: Signers): P
 
   async function model(weights: Uint8Array, frozen: Uint8Array) {
     if ((await sha256(frozen)) !== header.frozen) throw refused("frozen tensors", "it does not match the signed hash");
-    const files = { weights: decoded(weights, "weights"), frozen: decoded(frozen, "frozen tensors") };
+    const files = {
+      weights: decoded("weights", () => decode(weights).tensors),
+      frozen: decoded("frozen tensors", () => decodeParts(frozen).parts),
+    };
     checkWeights(files.weights, header.weights);
     const parts = header.holes.flatMap(({ offset, file, name }, at) => {
       const tensor = files[file].get(name);
@@ -111,9 +114,9 @@ async function verifiedHeader(text: Uint8Array, signature: Uint8Array, signers: 
   return parseSigned(GraphHeader, fields, "its inference graph");
 }
 
-function decoded(file: Uint8Array, what: string): Tensors {
+function decoded<T>(what: string, read: () => T): T {
   try {
-    return decode(file).tensors;
+    return read();
   } catch (cause) {
     throw refused(what, "it is truncated, or is not safetensors of the types that a model takes", cause);
   }

@@ -9,7 +9,7 @@ import { TimeColumn } from "../columns.ts";
 import { Compression } from "../compression.ts";
 import { PrivacySection } from "../privacy/guarantee.ts";
 import { dtype, Feature, faultless, Label, MetricSpec, names, nonNegativeInt, positiveInt, Weight } from "../specs.ts";
-import type { Shape } from "../tensors.ts";
+import { ARRAYS, type Shape } from "../tensors.ts";
 import { Plan } from "./plan.ts";
 
 export const FORMAT_VERSION = 2;
@@ -43,10 +43,13 @@ const Total = z.extend(Slot, {
   dtype: z.enum(["int64", "float32", "float64"]),
 });
 
+/** A part of a frozen weight that is stored narrow. */
+const Narrow = z.extend(Slot, { role: z.literal("weight"), dtype: z.enum(["float16", "int16", "int8", "uint8"]) });
+
 const Stage = z.strictObject({
   /** The stage's file in the bundle, for each engine. */
   files: z.record(z.string(), z.string()),
-  inputs: z.array(Slot),
+  inputs: z.array(z.discriminatedUnion("dtype", [Slot, Narrow])),
   outputs: z.array(z.discriminatedUnion("role", [Slot, Total])),
 });
 
@@ -110,6 +113,8 @@ export const Manifest = z.strictObject({
 export type Manifest = z.infer<typeof Manifest>;
 /** One input or output of a stage. */
 export type Slot = z.infer<typeof Slot>;
+/** Any input of a stage. */
+export type InputSlot = Slot | z.infer<typeof Narrow>;
 /** A pure function, compiled once for each engine with the same slots in the same order. */
 export type Stage = z.infer<typeof Stage>;
 /** Stages that one call runs in turn. */
@@ -118,9 +123,11 @@ export type Program = z.infer<typeof Program>;
 /** Name a slot's value. Slots of the same role and name hold one value, in whichever stage they are. */
 export const keyOf = ({ role, name }: { role: string; name: string }): string => `${role}.${name}`;
 
-/** List a program's inputs, each value once, in the order in which the stages first read them. */
+/** List a program's inputs but the narrow ones, each once, in the order in which the stages first read them. */
 export const inputsOf = ({ stages }: Program): Slot[] => [
-  ...new Map(stages.flatMap(({ inputs }) => inputs).map((slot) => [keyOf(slot), slot])).values(),
+  ...new Map(
+    stages.flatMap(({ inputs }) => inputs.flatMap((slot) => (isNarrow(slot) ? [] : [[keyOf(slot), slot] as const]))),
+  ).values(),
 ];
 
 export const stagesOf = ({ train, evaluate, score }: Manifest): Stage[] =>
@@ -129,10 +136,12 @@ export const stagesOf = ({ train, evaluate, score }: Manifest): Stage[] =>
 /** The size of each free length in one batch. */
 export type Lengths = ReadonlyMap<string, number>;
 
+export const isNarrow = (slot: InputSlot): slot is Exclude<InputSlot, Slot> => !(slot.dtype in ARRAYS);
+
 /** Stands in a shape for a size that neither the rows nor the lengths decide. */
 export const ANY_SIZE = -1;
 
-export const shapeFor = (slot: Slot, rows: number, lengths?: Lengths): Shape =>
+export const shapeFor = (slot: InputSlot, rows: number, lengths?: Lengths): Shape =>
   slot.shape.map((size) =>
     typeof size === "number" ? size : size === "batch" ? rows : (lengths?.get(size) ?? ANY_SIZE),
   );

@@ -85,7 +85,7 @@ export class HostClient {
   }
 
   /** Say that this device takes no training task for now, and hear whether the job goes on. */
-  standBy(credential: string, reason: Idle["reason"]): Promise<CheckInResponse> {
+  standBy(credential: string, reason: Idle["reason"] | `too_little_${"memory" | "disk"}`): Promise<CheckInResponse> {
     return this.#ask(CheckInResponse, `stand-by/${reason}`, { method: "POST", headers: this.#asMember(credential) });
   }
 

@@ -9,7 +9,7 @@
 import { type Attributes, checkedAttributes, unmetCondition } from "../bundle/eligibility.ts";
 import type { Manifest } from "../bundle/manifest.ts";
 import { ExampleStore } from "../data/store.ts";
-import { DataError, EdgeError, Refused } from "../errors.ts";
+import { DataError, EdgeError, Refused, ResourceError } from "../errors.ts";
 import { sha256 } from "../files.ts";
 import { examplesFor } from "../pipeline/holdout.ts";
 import { type Idle, nothingToLearn } from "../pipeline/readiness.ts";
@@ -164,8 +164,16 @@ export class DeviceLoop {
   }
 
   async #load(context: StepContext): Promise<void> {
-    const { welcome } = context.state.membership;
-    if (welcome) this.job ??= await this.#runtime.load(welcome, context);
+    const { welcome, credential } = context.state.membership;
+    try {
+      if (welcome) this.job ??= await this.#runtime.load(welcome, context);
+    } catch (error) {
+      // The host is told which resource is short, but not by how much.
+      if (error instanceof ResourceError) {
+        await context.host.standBy(credential, `too_little_${error.resource}`).catch(() => {});
+      }
+      throw error;
+    }
   }
 
   async #enrol(context: StepContext): Promise<LoadedJob> {

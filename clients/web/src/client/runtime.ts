@@ -7,7 +7,7 @@ import { Codec } from "../compression.ts";
 import { CompiledModel } from "../engines/compiled.ts";
 import type { Engine } from "../engines/interface.ts";
 import { runSelfTest } from "../engines/self-test.ts";
-import { BundleError, reasonOf } from "../errors.ts";
+import { BundleError, ConfigError, reasonOf } from "../errors.ts";
 import { Pipeline, type PipelineOptions } from "../pipeline/runner.ts";
 import { ABILITIES } from "../protocol/abilities.ts";
 import type { BlobRef, Enrolment, EnrolmentResponse, Task } from "../protocol/messages.ts";
@@ -16,6 +16,7 @@ import { sizeOf, type Tensors } from "../tensors.ts";
 import type { Backup } from "./backup.ts";
 import { Downloader } from "./downloader.ts";
 import type { HostClient } from "./host.ts";
+import { type Allowance, requireRoom, total, usableMemory, workingBytes } from "./room.ts";
 import { type ClientState, floorsOf } from "./state.ts";
 import type { Listener } from "./status.ts";
 
@@ -25,8 +26,10 @@ const ROOM_FOR_HEADER = 16 * 2 ** 20;
 const MOST_BYTES_PER_VALUE = 8;
 
 /** What an app brings to a job: an engine, and any components and filters of its own. */
-export interface RuntimeOptions extends Omit<PipelineOptions, "privacy" | "floors"> {
+export interface RuntimeOptions extends Omit<PipelineOptions, "privacy" | "floors">, Allowance {
   readonly engine: Engine;
+  /** How many threads to train with, up to the cores. By default the job says. */
+  readonly threads?: number;
 }
 
 /** What a step works with. It is valid only while the storage is locked. */
@@ -53,6 +56,12 @@ export class JobRuntime {
 
   /** `policy` is the app's policy as JSON. Null lifts the stored one, and undefined leaves it alone. */
   constructor(options: RuntimeOptions, policy: string | null | undefined) {
+    for (const key of ["threads", "maxMemory", "maxDisk"] as const) {
+      const limit = options[key];
+      if (limit !== undefined && !(Number.isSafeInteger(limit) && limit > 0)) {
+        throw new ConfigError(`\`${key}\` is ${String(limit).slice(0, 60)}. Give a whole number above zero.`);
+      }
+    }
     this.#policy = policy;
     this.#options = options;
   }
@@ -77,14 +86,26 @@ export class JobRuntime {
     return this.#fetchBundle(welcome, context);
   }
 
-  /** Complete the bundle with its detached files, and self-test it. Only files that the storage lacks are fetched. */
+  /**
+   * Complete the bundle with its detached files, and self-test it. Only files that the storage lacks are fetched, and
+   * none if the device lacks the memory or the disk, which throws a `ResourceError`.
+   */
   async load(welcome: EnrolmentResponse, context: StepContext): Promise<LoadedJob> {
     const { state } = context;
     const loaded = await this.#fetchBundle(welcome, context);
     const { bundle, manifest } = loaded.model;
     const offered = welcome.lean?.detached ?? [];
     const detached = Object.values(manifest.files).filter((hash) => offered.some(({ sha256 }) => sha256 === hash));
+    const { maxMemory, maxDisk } = this.#options;
+    const bytesIn = (hashes: string[]) =>
+      total(offered.map(({ sha256, size }) => (hashes.includes(sha256) ? size : 0)));
+    // The packager measures a device that maps the bundle's files, and this one holds them in memory.
+    const [files, working] = [(welcome.lean ?? welcome).bundle.size + bytesIn(detached), workingBytes(manifest)];
+    requireRoom("memory", (manifest.memory ?? working) + files, maxMemory, usableMemory());
     await attachStored(bundle, state);
+    const toStore = bytesIn(bundle.lacking().map(([, hash]) => hash)) + (state.membership.outgoing ? 0 : working);
+    const free = await state.freeBytes(toStore, detached);
+    requireRoom("disk", files + working, maxDisk, free === undefined ? free : free + files + working - toStore);
     for (const [name, hash] of bundle.lacking()) {
       const blob = offered.find(({ sha256 }) => sha256 === hash);
       if (!blob) throw new BundleError(`The host does not offer the ${name} that its bundle lists. Tell its operator.`);
@@ -222,7 +243,7 @@ async function attachStored(bundle: Bundle, state: ClientState): Promise<void> {
 }
 
 async function assemble(bundle: Bundle, options: RuntimeOptions & PipelineOptions) {
-  const model = await CompiledModel.load(bundle, options.engine);
+  const model = await CompiledModel.load(bundle, options.engine, options.threads);
   try {
     return { model, pipeline: new Pipeline(model, options) };
   } catch (error) {

@@ -32,6 +32,8 @@ export interface Storage {
   write(changes: ReadonlyMap<string, Uint8Array | null>): Promise<void>;
   /** Run `work` while no other tab or process can, or throw `Busy`. The lock must end with the process. */
   exclusively<T>(work: () => Promise<T>): Promise<T>;
+  /** Return how many more bytes it could hold, if the platform says. */
+  freeBytes?(): Promise<number | undefined>;
 }
 
 /** Every release looks under this key, and so finds a newer format and stops, where it might start a new ledger. */
@@ -249,6 +251,16 @@ export class ClientState {
   /** Return a detached file, whichever job stored it, or undefined if it is missing or damaged. */
   readDetached(hash: string): Promise<Uint8Array | undefined> {
     return this.#readIntact(detachedKey(hash), [hash]);
+  }
+
+  /** Return the storage's free bytes. If they are fewer than `wanted`, what was kept only for reuse goes first. */
+  async freeBytes(wanted: number, keeping: string[]): Promise<number | undefined> {
+    const { storage } = this.#document;
+    const free = await storage.freeBytes?.();
+    const { last_loaded: reusable = [] } = this.#content;
+    if (free === undefined || free >= wanted || reusable.every((hash) => keeping.includes(hash))) return free;
+    await this.save({}, { lastLoaded: reusable.filter((hash) => keeping.includes(hash)) });
+    return storage.freeBytes?.();
   }
 
   /** Note that this job is the last to have been loaded, and that it needs these detached files. */

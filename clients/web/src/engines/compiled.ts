@@ -3,7 +3,9 @@
 import type { Bundle } from "../bundle/archive.ts";
 import {
   ANY_SIZE,
+  type InputSlot,
   inputsOf,
+  isNarrow,
   keyOf,
   type Lengths,
   type Manifest,
@@ -11,11 +13,11 @@ import {
   type Slot,
   type Stage,
   shapeFor,
-  stagesOf,
 } from "../bundle/manifest.ts";
 import { BundleError, ConfigError, DataError } from "../errors.ts";
 import type { Totals } from "../interfaces.ts";
 import { stream } from "../randomness.ts";
+import type { Part } from "../safetensors.ts";
 import {
   type Batch,
   EMPTY,
@@ -28,7 +30,16 @@ import {
   type Tensors,
   tensorOf,
 } from "../tensors.ts";
-import type { Draws, Engine, Evaluated, InferenceSession, Model, StepOutput, TrainingRun } from "./interface.ts";
+import type {
+  Draws,
+  Engine,
+  Evaluated,
+  InferenceSession,
+  LoadOptions,
+  Model,
+  StepOutput,
+  TrainingRun,
+} from "./interface.ts";
 
 /** Values by their slots' keys. */
 type Table = Map<string, Tensor>;
@@ -36,17 +47,37 @@ type Table = Map<string, Tensor>;
 /** Gives the value of an input that no stage has given or read yet. */
 type Source = (slot: Slot, lengths?: Lengths) => Tensor | undefined;
 
+/** A stage's session, the keys of its slots, and those of the activations that no later stage reads. */
+interface WiredStage {
+  readonly session: InferenceSession;
+  readonly reads: readonly string[];
+  readonly writes: readonly string[];
+  readonly spent: readonly string[];
+}
+
 export class CompiledModel implements Model {
   readonly bundle: Bundle;
   readonly manifest: Manifest;
   readonly runtime: string;
-  readonly #sessions = new Map<Stage, InferenceSession>();
+  /** The sessions by file, since stages that do the same work share one. */
+  readonly #sessions = new Map<string, InferenceSession>();
+  readonly #stages = new Map<Stage, WiredStage>();
 
-  static async load(bundle: Bundle, engine: Engine): Promise<CompiledModel> {
+  static async load(bundle: Bundle, engine: Engine, threads = bundle.manifest.device?.threads): Promise<CompiledModel> {
     const model = new CompiledModel(bundle, engine.runtime);
+    const { train, evaluate, score } = bundle.manifest;
     try {
-      for (const stage of stagesOf(bundle.manifest)) {
-        model.#sessions.set(stage, await loadStage(bundle, stage, engine));
+      for (const { stages } of [train, evaluate, score ?? { stages: [] }]) {
+        const lastUses = new Map(stages.flatMap((stage) => activationsOf(stage).map((key) => [key, stage])));
+        for (const stage of stages) {
+          const file = fileOf(stage, engine);
+          const session =
+            model.#sessions.get(file) ?? (await load(bundle, file, engine, { threads, isStage: lastUses.size > 0 }));
+          model.#sessions.set(file, session);
+          const [reads, writes] = [stage.inputs.map(keyOf), stage.outputs.map(keyOf)];
+          const spent = activationsOf(stage).filter((key) => lastUses.get(key) === stage);
+          model.#stages.set(stage, { session, reads, writes, spent });
+        }
       }
     } catch (error) {
       await model.release();
@@ -112,7 +143,8 @@ export class CompiledModel implements Model {
   /** Return the value with which a task starts a slot that does not depend on the batch. */
   #atStart(slot: Slot, weights: Tensors, lr: number): Tensor | undefined {
     const { role, name } = slot;
-    if (role === "weight") return weights.get(name) ?? this.bundle.local.get(name) ?? this.bundle.frozen.get(name);
+    const { local, frozen } = this.bundle;
+    if (role === "weight") return weights.get(name) ?? local.get(name) ?? (frozen.get(name) as Tensor | undefined);
     if (role === "hyperparameter") return name === "lr" ? tensorOf("float32", [], [lr]) : undefined;
     if (role !== "state") return undefined;
     const shape = shapeFor(slot, 0);
@@ -148,25 +180,25 @@ export class CompiledModel implements Model {
     const lengths = lengthsIn(program, source);
     const [values, totals] = [new Map() as Table, new Map<string, Float64Array>()];
     const tableFor = ({ role }: Slot) => (role === "weight" || role === "state" ? carried : values);
-    const read = (slot: Slot): Tensor => {
-      const [table, key] = [tableFor(slot), keyOf(slot)];
+    const read = (slot: InputSlot, key: string): Part => {
+      if (isNarrow(slot)) return this.bundle.frozen.get(slot.name) ?? lacksPart(slot);
+      const table = tableFor(slot);
       const value = table.get(key) ?? fitted(source(slot, lengths), slot, rows, lengths);
       table.set(key, value);
       return value;
     };
-    for (const [index, stage] of program.stages.entries()) {
-      const outputs = await this.#sessions.get(stage)?.run(stage.inputs.map(read));
+    for (const stage of program.stages) {
+      const { session, reads, writes, spent } = this.#stages.get(stage) as WiredStage;
+      const outputs = await session.run(stage.inputs.map((slot, at) => read(slot, reads[at] as string)));
       for (const [at, slot] of stage.outputs.entries()) {
-        const output = outputs?.[at];
+        const output = outputs[at];
         if (output?.dtype !== slot.dtype) {
           throw new BundleError(`the program gave no ${slot.dtype} ${slot.role} ${JSON.stringify(slot.name)}`);
         }
         if (slot.role === "total") totals.set(slot.name, Float64Array.from<number | bigint>(output.data, Number));
-        else tableFor(slot).set(keyOf(slot), output as Tensor);
+        else tableFor(slot).set(writes[at] as string, output as Tensor);
       }
-      for (const slot of stage.inputs) {
-        if (slot.role === "activation" && !isRead(slot, program.stages.slice(index + 1))) values.delete(keyOf(slot));
-      }
+      for (const key of spent) values.delete(key);
     }
     return { values, totals };
   }
@@ -184,8 +216,12 @@ export function outputOf(means: Tensors, predictions: Tensor): StepOutput {
   return { loss, predictions, scalars };
 }
 
-const isRead = ({ role, name }: Slot, stages: readonly Stage[]): boolean =>
-  stages.some(({ inputs }) => inputs.some((slot) => slot.role === role && slot.name === name));
+const activationsOf = ({ inputs, outputs }: Stage): string[] =>
+  [...inputs, ...outputs].filter(({ role }) => role === "activation").map(keyOf);
+
+function lacksPart({ name }: InputSlot): never {
+  throw new BundleError(`the bundle's frozen tensors lack ${JSON.stringify(name)}; package it again`);
+}
 
 /** Find the size of each free length, from the first input of a batch that has it. */
 export function lengthsIn(program: Program, source: Source): Lengths {
@@ -206,14 +242,16 @@ export function lengthsIn(program: Program, source: Source): Lengths {
   return lengths;
 }
 
-async function loadStage(bundle: Bundle, stage: Stage, engine: Engine): Promise<InferenceSession> {
-  const file = stage.files[engine.name];
-  if (!file) {
-    throw new BundleError(`the bundle has no program for ${engine.name}; package it with --engines ${engine.name}`);
-  }
+function fileOf({ files }: Stage, { name }: Engine): string {
+  const file = files[name];
+  if (!file) throw new BundleError(`the bundle has no program for ${name}; package it with --engines ${name}`);
+  return file;
+}
+
+async function load(bundle: Bundle, file: string, engine: Engine, options: LoadOptions): Promise<InferenceSession> {
   const content = bundle.read(file);
   try {
-    return await engine.load(content);
+    return await engine.load(content, options);
   } catch (cause) {
     const reason = (cause instanceof Error ? cause.message : String(cause)).slice(0, 300);
     throw new BundleError(`${engine.runtime} cannot load the bundle's ${file} (${reason})`, { cause });
@@ -233,6 +271,7 @@ export function fitted(tensor: Tensor | undefined, slot: Slot, rows: number, len
     throw unfit(`has shape [${tensor.shape.join(", ")}], not [${shape.join(", ")}]`);
   }
   if (tensor.dtype === slot.dtype) return tensor;
-  if (RANKS[tensor.dtype] > RANKS[slot.dtype]) throw unfit(`is ${tensor.dtype}, but the program takes ${slot.dtype}`);
+  if (!(RANKS[tensor.dtype] < RANKS[slot.dtype]))
+    throw unfit(`is ${tensor.dtype}, but the program takes ${slot.dtype}`);
   return tensorOf(slot.dtype, tensor.shape, numbersOf(tensor));
 }

@@ -3,6 +3,7 @@
 import type { Bundle } from "../bundle/archive.ts";
 import type { Manifest } from "../bundle/manifest.ts";
 import type { Totals } from "../interfaces.ts";
+import type { Part } from "../safetensors.ts";
 import type { Batch, Shape, Tensor, Tensors } from "../tensors.ts";
 
 export interface Engine {
@@ -10,7 +11,14 @@ export interface Engine {
   readonly name: "onnx" | "executorch";
   /** The library's name and version. */
   readonly runtime: string;
-  load(program: Uint8Array): Promise<InferenceSession>;
+  load(program: Uint8Array, options?: LoadOptions): Promise<InferenceSession>;
+}
+
+export interface LoadOptions {
+  /** The most threads to run it on. By default one. */
+  readonly threads?: number;
+  /** Whether it is one of many stages, and so should keep no memory between its runs. */
+  readonly isStage?: boolean;
 }
 
 /** What a program gives. Only the totals of `score` may be float64. */
@@ -18,7 +26,7 @@ export type Output = Tensor | { readonly dtype: "float64"; readonly shape: Shape
 
 export interface InferenceSession {
   /** Run the program. Inputs and outputs are in the order of its slots, and the caller may keep the outputs. */
-  run(inputs: readonly Tensor[]): Promise<readonly Output[]>;
+  run(inputs: readonly Part[]): Promise<readonly Output[]>;
   /** Free the runtime's own memory, which no garbage collector sees. */
   release(): Promise<void>;
 }

@@ -1,17 +1,21 @@
-/** The engine for stock ONNX Runtime, on the processor and on one thread. */
+/** The engine for stock ONNX Runtime, on the processor. */
 
 import { strFromU8 } from "fflate";
-import { ARRAYS, type DType, type Shape, type Tensor } from "../tensors.ts";
+import type { Part } from "../safetensors.ts";
+import { ARRAYS, type Shape } from "../tensors.ts";
 import type { Engine, Output } from "./interface.ts";
 import { disableTelemetry, fitMemory } from "./onnx-defaults.ts";
 
 /** The part of `onnxruntime-web`, `onnxruntime-node` or `onnxruntime-react-native` that the engine uses. */
 interface OnnxRuntime {
-  readonly env: { readonly versions: { readonly common: string; readonly web?: string; readonly node?: string } };
-  readonly Tensor: new (type: DType, data: Tensor["data"], dims: Shape) => OnnxTensor;
+  readonly env: {
+    readonly versions: { readonly common: string; readonly web?: string; readonly node?: string };
+    readonly wasm?: { numThreads?: number };
+  };
+  readonly Tensor: new (type: Part["dtype"], data: Part["data"], dims: Shape) => OnnxTensor;
   readonly InferenceSession: {
-    create(program: Uint8Array, options: typeof OPTIONS): Promise<OnnxSession>;
-    create(path: string, options: typeof OPTIONS): Promise<OnnxSession>;
+    create(program: Uint8Array, options: SessionOptions): Promise<OnnxSession>;
+    create(path: string, options: SessionOptions): Promise<OnnxSession>;
   };
 }
 
@@ -28,8 +32,14 @@ interface OnnxSession {
   release(): Promise<void>;
 }
 
-/** Faults reach the caller as exceptions, so nothing is logged. */
-const OPTIONS = { intraOpNumThreads: 1, logSeverityLevel: 4 } as const;
+type SessionOptions = ReturnType<typeof sessionOptions>;
+
+const sessionOptions = (threads: number, isStage: boolean) => ({
+  intraOpNumThreads: threads,
+  ...(isStage && { enableCpuMemArena: false, enableMemPattern: false }),
+  logSeverityLevel: 4 as const, // Faults reach the caller as exceptions.
+  extra: { session: { intra_op: { allow_spinning: "0" } } }, // Idle threads would drain a battery.
+});
 
 /** The key by which an ONNX tensor names a file for the runtime to read, after the last byte of its length. */
 const FILE_KEYS = ["\x00location", "\x08location"];
@@ -52,12 +62,17 @@ export function onnxEngine(ort: OnnxRuntime, { withFile }: OnnxOptions = {}): En
   return {
     name: "onnx",
     runtime: `ONNX Runtime ${common} (${Object.keys(builds).join(", ")})`,
-    async load(program) {
+    async load(program, { threads: wanted = 1, isStage = false } = {}) {
       const text = strFromU8(program, true);
       if (FILE_KEYS.some((key) => text.includes(key))) throw new Error("it would read a file of this device's");
+      const threads = Math.min(wanted, globalThis.navigator?.hardwareConcurrency ?? wanted);
+      // The web build makes its one pool with its first session. A page can share memory only if it is isolated.
+      if (builds.web && ort.env.wasm)
+        ort.env.wasm.numThreads ??= globalThis.crossOriginIsolated === false ? 1 : threads;
+      const options = sessionOptions(threads, isStage);
       const session = await (withFile
-        ? withFile(program, (path) => ort.InferenceSession.create(path, OPTIONS))
-        : ort.InferenceSession.create(readable(program), OPTIONS));
+        ? withFile(program, (path) => ort.InferenceSession.create(path, options))
+        : ort.InferenceSession.create(readable(program), options));
       return {
         async run(inputs) {
           const feeds = inputs.map(({ dtype, data, shape }, at) => [
@@ -74,7 +89,7 @@ export function onnxEngine(ort: OnnxRuntime, { withFile }: OnnxOptions = {}): En
 }
 
 /** Return an array that has its buffer to itself. */
-function unshared<View extends Tensor["data"]>(view: View): View {
+function unshared<View extends Part["data"]>(view: View): View {
   if (view.byteLength === view.buffer.byteLength) return view;
   return new (view.constructor as new (source: View) => View)(view);
 }

@@ -22,6 +22,11 @@ export function indexedDbStorage(name: string): Storage {
 
     write: (changes) => withDatabase(name, (database) => commit(database, changes)),
 
+    async freeBytes() {
+      const { quota, usage = 0 } = (await navigator.storage?.estimate?.().catch(() => undefined)) ?? {};
+      return quota && Math.max(0, quota - usage);
+    },
+
     async exclusively(work) {
       if (!navigator.locks) {
         throw new EdgeError("This browser cannot train here. Open the link over HTTPS, in an up-to-date browser.");

@@ -1,7 +1,7 @@
 /** Storage in a folder. Each value is on disk before the index names it, so replacing the index commits them all. */
 
 import { randomUUID } from "node:crypto";
-import { mkdir, readdir, readFile, realpath, rename, rm, stat, writeFile } from "node:fs/promises";
+import { mkdir, readdir, readFile, realpath, rename, rm, stat, statfs, writeFile } from "node:fs/promises";
 import { dirname, join } from "node:path";
 import * as z from "zod/mini";
 import type { Storage } from "../../client/state.ts";
@@ -33,6 +33,7 @@ export function folderStorage(folder: string): Storage {
   return {
     get: (key) => attempt(() => get(folder, key)),
     write: (changes) => attempt(() => write(folder, changes)),
+    freeBytes: () => attempt(() => statfs(folder)).then(({ bavail, bsize }) => bavail * bsize),
     async exclusively(work) {
       const release = await attempt(async () => {
         if (await mkdir(folder, { recursive: true, mode: 0o700 })) await syncFolder(dirname(folder));

@@ -34,6 +34,7 @@ import org.edgesdk.client.Population
 import org.edgesdk.client.Predictor
 import org.edgesdk.client.StateFolder
 import org.edgesdk.client.Trainee
+import org.edgesdk.client.availableMemory
 import org.edgesdk.client.drive
 import org.edgesdk.privacy.Limits
 import org.edgesdk.protocol.JoinLink
@@ -89,6 +90,10 @@ public class Device private constructor(
         set(value) {
             field = value.toMap()
         }
+
+    /** Returns how many more bytes the system could give the process, or null if it does not say. */
+    @Volatile
+    public var freeMemory: () -> Long? = ::availableMemory
 
     /** The examples that it trains on. Clearing them also erases the unsent updates and local tensors made of them. */
     public val examples: ExampleStore by lazy {
@@ -223,7 +228,7 @@ public class Device private constructor(
         }
 
         suspend fun newLoop(): Loop {
-            val trainee = Trainee(folder, store, data, options) { attributes }
+            val trainee = Trainee(folder, store, data, options, freeMemory = { freeMemory() }) { attributes }
             trainee.examples() // A wrong path should not have to wait for a job.
             if (link.isOfPopulation) return Follower(member, population, models, trainee)
             return JobLoop(member, link.id, trainee)

@@ -12,8 +12,11 @@ import kotlin.time.Duration
  * @property maxAge how long the example store keeps an example.
  * @property maxExamples how many it keeps. The oldest go first.
  * @property components the app's own component types and filters.
- * @property threads how many threads a training step may use.
+ * @property threads how many threads a training step may use, up to the cores. By default the job says.
  * @property allowPlainHttp whether a link may be `http://` to another machine. Others on the network can then read it.
+ * @property maxMemory the bytes that the process may take for a job. By default it is what the system says is free.
+ * @property maxDisk the bytes that a job's files may take. By default it is what the disk has free.
+ * @throws ConfigException if a limit is not above zero.
  */
 public class DeviceOptions(
     public val policy: PrivacyPolicy? = null,
@@ -21,6 +24,14 @@ public class DeviceOptions(
     public val maxAge: Duration = Duration.INFINITE,
     public val maxExamples: Int = Int.MAX_VALUE,
     public val components: Components = Components(),
-    public val threads: Int = 1,
+    public val threads: Int? = null,
     public val allowPlainHttp: Boolean = false,
-)
+    public val maxMemory: Long? = null,
+    public val maxDisk: Long? = null,
+) {
+    init {
+        for ((name, limit) in listOf("threads" to threads?.toLong(), "maxMemory" to maxMemory, "maxDisk" to maxDisk)) {
+            if (limit != null && limit < 1) throw ConfigException("$name is $limit; give a number above zero, or null")
+        }
+    }
+}

@@ -18,6 +18,17 @@ public class PrivacyException(message: String, cause: Throwable? = null) : EdgeE
 /** A file of the device's that is damaged, in use elsewhere, or cannot be written. */
 public class StorageException(message: String, cause: Throwable? = null) : EdgeException(message, cause)
 
+/** A job that needs more of a [resource] than the device has, in bytes. Its weights have not been downloaded. */
+public class ResourceException(
+    message: String,
+    public val resource: Resource,
+    public val needed: Long,
+    public val available: Long,
+) : EdgeException(message)
+
+/** What a device can be short of. */
+public enum class Resource { MEMORY, DISK }
+
 /**
  * A host that cannot be trusted, understood or got through to.
  *

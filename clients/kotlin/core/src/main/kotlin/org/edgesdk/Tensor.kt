@@ -10,7 +10,7 @@ import java.nio.LongBuffer
 import java.nio.ShortBuffer
 
 /**
- * The type of a tensor's elements. Models use [F32], [I64] and [BOOL], and the others appear only in payloads.
+ * The type of a tensor's elements. Models use [F32], [I64] and [BOOL], and the others are for storing and sending.
  *
  * @property bytes the size of one element.
  * @property label the name that JSON documents and messages use.
@@ -37,6 +37,9 @@ public enum class DType(public val bytes: Int, public val label: String) {
 
     @SerialName("uint8")
     U8(1, "uint8"),
+
+    @SerialName("int16")
+    I16(2, "int16"),
     ;
 
     /** Returns the bytes that a tensor of [shape] takes, or null if a size is negative or no buffer can hold it. */

@@ -1,5 +1,6 @@
 package org.edgesdk.android
 
+import android.app.ActivityManager
 import android.content.ComponentName
 import android.content.Context
 import android.content.pm.PackageManager
@@ -29,7 +30,17 @@ public fun Device.Companion.open(
                 """<provider android:name="$TELEMETRY_PROVIDER" tools:node="remove" /> to <application>""",
         )
     }
-    return open(link, context.noBackupFilesDir.resolve("edge-sdk"), schema, options)
+    val app = context.applicationContext
+    return open(link, context.noBackupFilesDir.resolve("edge-sdk"), schema, options).apply {
+        freeMemory =
+            app::freeMemory
+    }
+}
+
+/** Returns what is available above the threshold at which the system begins to end background work. */
+private fun Context.freeMemory(): Long {
+    val memory = ActivityManager.MemoryInfo().also(getSystemService(ActivityManager::class.java)::getMemoryInfo)
+    return maxOf(memory.availMem - memory.threshold, 0)
 }
 
 /** This library's manifest removes the provider, but a manifest that is merged with a higher priority can keep it. */

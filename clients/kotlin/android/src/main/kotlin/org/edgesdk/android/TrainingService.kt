@@ -13,6 +13,7 @@ import kotlinx.coroutines.ensureActive
 import kotlinx.coroutines.launch
 import org.edgesdk.HostException
 import org.edgesdk.RefusedException
+import org.edgesdk.ResourceException
 import org.edgesdk.Stop
 import kotlin.time.Duration
 import kotlin.time.Duration.Companion.hours
@@ -69,5 +70,6 @@ internal fun pauseAfter(stop: Stop?): Duration? = when (stop) {
 internal fun pauseAfter(error: Throwable): Duration? = when {
     error is RefusedException && error.code in BARRED -> null
     error is HostException && error.isTemporary -> 30.minutes
+    error is ResourceException -> 1.hours
     else -> 6.hours
 }

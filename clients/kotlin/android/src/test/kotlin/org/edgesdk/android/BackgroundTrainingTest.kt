@@ -66,6 +66,11 @@ internal class BackgroundTrainingTest(@param:TempDir private val folder: File) {
         Build.VERSION.SDK_INT = 29
     }
 
+    @Test
+    fun `the free memory is what lies above the system's threshold`() {
+        assertEquals(700_000_000, app.device.freeMemory())
+    }
+
     private fun startRun() {
         assertTrue(BackgroundTraining.schedule(app))
         assertTrue(service.onStartJob(JobParameters()))

@@ -1,5 +1,6 @@
 package org.edgesdk.android
 
+import android.app.ActivityManager
 import android.app.ApplicationPackageManager
 import android.app.job.JobInfo
 import android.app.job.JobScheduler
@@ -33,7 +34,8 @@ internal open class Phone(private val folder: File) : ContextWrapper(null) {
 
     override fun getSystemServiceName(type: Class<*>): String = type.simpleName
 
-    override fun getSystemService(name: String) = mapOf("JobScheduler" to scheduler, "PowerManager" to power)[name]
+    override fun getSystemService(name: String) =
+        mapOf("JobScheduler" to scheduler, "PowerManager" to power, "ActivityManager" to ActivityManager())[name]
 
     override fun registerReceiver(receiver: BroadcastReceiver?, filter: IntentFilter): Intent? =
         batteryTemperature?.takeIf { filter.hasAction(Intent.ACTION_BATTERY_CHANGED) }

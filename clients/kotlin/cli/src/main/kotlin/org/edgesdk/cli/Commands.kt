@@ -9,6 +9,7 @@ import com.github.ajalt.clikt.parameters.options.flag
 import com.github.ajalt.clikt.parameters.options.multiple
 import com.github.ajalt.clikt.parameters.options.option
 import com.github.ajalt.clikt.parameters.options.required
+import com.github.ajalt.clikt.parameters.types.int
 import kotlinx.coroutines.runBlocking
 import kotlinx.serialization.json.JsonNull
 import kotlinx.serialization.json.buildJsonObject
@@ -29,6 +30,10 @@ import java.nio.file.StandardCopyOption.ATOMIC_MOVE
 import java.util.Locale
 
 private const val SIGN_IN_VARIABLE = "EDGE_DEVICE_SIGN_IN_TOKEN"
+private const val NOT_A_SIZE = "give a size from 1MB up, such as 400MB, 1.5GB or 512MiB"
+private val SIZE = Regex("""([0-9]+(?:\.[0-9]+)?)\s*([a-z]*)""")
+private val UNITS = mapOf("" to 1.0, "b" to 1.0, "kb" to 1e3, "mb" to 1e6, "gb" to 1e9, "tb" to 1e12) +
+    mapOf("kib" to 1024.0, "mib" to 1_048_576.0, "gib" to 1_073_741_824.0)
 
 internal abstract class DeviceCommand(private val purpose: String) : CoreCliktCommand() {
     private val link by argument(help = "The host's join.txt. The link will do, but it is secret, and shows in ps.")
@@ -40,10 +45,19 @@ internal abstract class DeviceCommand(private val purpose: String) : CoreCliktCo
     override fun help(context: Context) = purpose
 
     /** The token's file is read only when the device has to enrol, so it may be kept fresh, or deleted afterwards. */
-    protected fun open(data: File? = null, policy: PrivacyPolicy? = null): Device {
+    protected fun open(
+        data: File? = null,
+        policy: PrivacyPolicy? = null,
+        threads: Int? = null,
+        maxMemory: Long? = null,
+        maxDisk: Long? = null,
+    ): Device {
         val options = DeviceOptions(
             policy = policy,
             signInToken = { (signInFile?.smallText() ?: System.getenv(SIGN_IN_VARIABLE))?.trim()?.ifEmpty { null } },
+            threads = threads,
+            maxMemory = maxMemory,
+            maxDisk = maxDisk,
         )
         return Device.open(if ("#" in link || "://" in link) link else File(link).smallText(), state, data, options)
     }
@@ -63,14 +77,23 @@ internal class Run : DeviceCommand("Take part in a job until it is over, or in a
     private val liftPolicy by option(help = "Forget the stored policy, and accept any job's terms.").flag()
     private val pairs by option("--attribute", metavar = "KEY=VALUE", help = "A fact for a job's eligibility.")
         .multiple()
+    private val threads by option(metavar = "N", help = "How many threads to train with. By default the job's number.")
+        .int()
+    private val maxMemory by size("The memory for a job, as in 400MB. By default what is free.")
+    private val maxDisk by size("The disk for a job, as in 1GB. By default what is free.")
 
-    override fun run() = open(data, chosenPolicy()).use { device ->
+    override fun run() = open(data, chosenPolicy(), threads, maxMemory, maxDisk).use { device ->
         device.attributes = attributes()
         val stop = device.untilStopped { run() }
         val status = device.status.value
         val spent = runBlocking { status.jobDelta?.let { device.privacySpent(it) } ?: device.privacySpent() }
         answer(facts(stop, status, spent), sheet(stop, status, spent), asJson)
         if (stop == null) interrupted("Nothing is lost. To carry on, run the same command again.")
+    }
+
+    private fun size(help: String) = option(metavar = "SIZE", help = help).convert { text ->
+        val (number, unit) = SIZE.matchEntire(text.trim().lowercase())?.destructured ?: fail(NOT_A_SIZE)
+        (number.toDouble() * (UNITS[unit] ?: fail(NOT_A_SIZE))).takeIf { it >= 1e6 }?.toLong() ?: fail(NOT_A_SIZE)
     }
 
     private fun chosenPolicy(): PrivacyPolicy? {

@@ -12,6 +12,7 @@ import com.sun.jna.Function
 import com.sun.jna.Platform
 import org.edgesdk.EdgeException
 import org.edgesdk.HostException
+import org.edgesdk.ResourceException
 import java.io.IOException
 import kotlin.system.exitProcess
 
@@ -55,4 +56,8 @@ private fun turnOffTelemetry() {
 }
 
 private val EdgeException.isTemporary: Boolean
-    get() = if (this is HostException) isTemporary else "No space left" in (cause as? IOException)?.message.orEmpty()
+    get() = when (this) {
+        is HostException -> isTemporary
+        is ResourceException -> true
+        else -> "No space left" in (cause as? IOException)?.message.orEmpty()
+    }

@@ -98,7 +98,7 @@ internal class Archive(private val zip: ByteBuffer) {
     private fun ByteBuffer.u32(index: Int) = getInt(index).toUInt().toLong()
 
     private companion object {
-        const val MAX_FILES = 64
+        const val MAX_FILES = 1024
         const val MAX_UNPACKED_BYTES = 4L shl 30
         const val BLOCK_BYTES = 32 shl 10
 

@@ -4,16 +4,19 @@ import org.edgesdk.BundleException
 import org.edgesdk.Tensor
 import org.edgesdk.tensor.Safetensors
 import org.edgesdk.tensor.demandExactly
+import org.edgesdk.tensor.demandLayouts
+import org.edgesdk.util.Content
 import org.edgesdk.util.MalformedException
 import org.edgesdk.util.decodeJson
 import org.edgesdk.util.map
 import org.edgesdk.util.sha256
 import org.edgesdk.util.toByteArray
+import java.io.Closeable
 import java.io.File
 import java.nio.ByteBuffer
 
 /**
- * A verified bundle. Its tensors are views of the mapped file, so only the pages in use take memory.
+ * A verified bundle. Its detached files, which hold the weights, take no memory until a part of one is asked for.
  *
  * Every fault in it is a [BundleException].
  *
@@ -24,36 +27,62 @@ internal class Bundle private constructor(
     val manifest: Manifest,
     val signedDigest: String,
     private val members: Map<String, Archive.Member>,
-) {
-    private val attached = HashMap<String, ByteBuffer>()
+) : Closeable {
+    private val attached = HashMap<String, Content.OnDisk>()
 
     /** The signed hash of each file that a lean bundle has yet to [attach], by name. */
     val lacking: Map<String, String> get() = manifest.files - members.keys - attached.keys
 
-    /** Version 0 of each tensor that the host holds. */
-    val startingWeights: Map<String, Tensor> by lazy { tensors(WEIGHTS, Weight::isDownloaded) }
-
-    val frozen: Map<String, Tensor> by lazy { tensors(FROZEN) { it.kind == Weight.Kind.FROZEN } }
-
     /** What the tensors that each device keeps for itself start from. */
     val local: Map<String, Tensor> by lazy {
-        if (manifest.weights.any(Weight::local)) tensors(LOCAL, Weight::local) else emptyMap()
+        if (manifest.weights.none(Weight::local)) return@lazy emptyMap()
+        checking(file) {
+            within(LOCAL) { Safetensors.read(read(LOCAL)).tensors.apply { demandExactly(layoutsOf(Weight::local)) } }
+        }
     }
 
-    /** Verifies [detached] as the file of that [name], and maps it. */
+    /** Returns version 0 of each tensor that the host holds, which [read] takes from their file. */
+    fun startingWeights(read: (Content) -> Map<String, Tensor>): Map<String, Tensor> = checking(file) {
+        within(WEIGHTS) { read(contentOf(WEIGHTS)).apply { demandExactly(layoutsOf(Weight::isDownloaded)) } }
+    }
+
+    /** Returns where each frozen tensor lies in its file. A narrow one is there in parts, each named `NAME:PART`. */
+    fun frozenPlaces(): Map<String, Safetensors.Place> = checking(file) {
+        within(FROZEN) {
+            val (places, _) = Safetensors.headerOf(contentOf(FROZEN))
+            val narrow = manifest.weights.filter { it.storedAs != null }.mapTo(HashSet()) { it.name }
+            val whole = places.filterKeys { it.substringBeforeLast(':') !in narrow }
+            val expected = layoutsOf { it.kind == Weight.Kind.FROZEN && it.storedAs == null }
+            places.also { demandLayouts(whole.mapValues { (_, place) -> place.dtype to place.shape }, expected) }
+        }
+    }
+
+    /** Verifies [detached] as the file of that [name], and keeps it open. */
     fun attach(name: String, detached: File): Unit = checking(detached) {
-        demand(detached.sha256() == manifest.files[name]) { "it is not the bundle's $name" }
-        attached[name] = detached.map()
+        val content = Content.OnDisk(detached)
+        try {
+            demand(content.sha256() == manifest.files[name]) { "it is not the bundle's $name" }
+            attached[name] = content
+        } finally {
+            if (attached[name] !== content) content.close()
+        }
     }
 
+    fun contentOf(name: String): Content = attached[name] ?: Content.InMemory(read(name))
+
+    /** Returns a file that is not detached. */
     fun read(name: String): ByteBuffer = checking(file) {
-        attached[name]?.duplicate() ?: members[name]?.read() ?: throw MalformedException("it has no ${name.take(80)}")
+        members[name]?.read() ?: throw MalformedException("it has no ${name.take(80)}")
     }
 
-    private fun tensors(name: String, belongs: (Weight) -> Boolean): Map<String, Tensor> = checking(file) {
-        val expected = manifest.weights.filter(belongs).associate { it.name to (it.dtype to it.shape) }
-        within(name) { Safetensors.read(read(name)).tensors.also { it.demandExactly(expected) } }
+    /** Closes the attached files, which the bundle then lacks again. */
+    override fun close() {
+        attached.values.forEach(Closeable::close)
+        attached.clear()
     }
+
+    private fun layoutsOf(belongs: (Weight) -> Boolean) =
+        manifest.weights.filter(belongs).associate { it.name to (it.dtype to it.shape) }
 
     companion object {
         const val FORMAT_VERSION = 2

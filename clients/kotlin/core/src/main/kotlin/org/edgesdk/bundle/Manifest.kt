@@ -68,6 +68,9 @@ internal data class Manifest(
     private fun isStoredSequence(name: String) =
         (features[name] ?: labels[name])?.pad != null && features[name]?.madeFrom == null
 
+    /** The bytes of one version's weights. */
+    val versionBytes: Long get() = weights.filter(Weight::isDownloaded).sumOf(Weight::bytes)
+
     /** The uploaded tensors that stay out of the clip norm. Under noise there are none, whatever a bundle says. */
     val unclipped: Set<String>
         get() = weights
@@ -178,7 +181,11 @@ internal data class Label(
     }
 }
 
-/** One tensor of the model. A [local] one changes as its kind does, but each device keeps its own. */
+/**
+ * One tensor of the model. A [local] one changes as its kind does, but each device keeps its own.
+ *
+ * @property storedAs the narrow type of a frozen one that is stored in parts, which only the programs read.
+ */
 @Serializable
 internal data class Weight(
     val name: String,
@@ -188,11 +195,16 @@ internal data class Weight(
     val aliases: List<String> = emptyList(),
     val nonNegative: Boolean = false,
     val local: Boolean = false,
+    val storedAs: String? = null,
+    val group: Int? = null,
 ) {
     init {
         requireOfModel(dtype, shape)
+        require(storedAs == null || kind == Kind.FROZEN) { "only a frozen weight may be stored narrow" }
         require(kind != Kind.SHARED || dtype == DType.F32) { "a shared weight should be float32" }
     }
+
+    val bytes: Long get() = checkNotNull(dtype.bytesFor(shape)).toLong()
 
     val isDownloaded: Boolean get() = kind != Kind.FROZEN && !local
 

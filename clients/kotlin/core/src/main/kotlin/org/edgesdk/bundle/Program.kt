@@ -81,16 +81,8 @@ internal data class Slot(
     private val fixedShape = sizes.filterIsInstance<Int>().takeIf { it.size == sizes.size }
 
     init {
-        requireOfModel(
-            if (role == Role.TOTAL &&
-                dtype == DType.F64
-            ) {
-                DType.I64
-            } else {
-                dtype
-            },
-            sizes.filterIsInstance<Int>(),
-        )
+        val isSpecial = (role == Role.TOTAL && dtype == DType.F64) || (role == Role.WEIGHT && dtype in NARROW)
+        requireOfModel(if (isSpecial) DType.BOOL else dtype, sizes.filterIsInstance<Int>())
     }
 
     /** Returns the shape in a batch of so many [rows], with [ANY_SIZE] where neither they nor [lengths] decide. */
@@ -101,6 +93,9 @@ internal data class Slot(
 }
 
 internal const val ANY_SIZE = -1
+
+/** The types that only the parts of a frozen weight have. */
+private val NARROW = setOf(DType.I8, DType.U8, DType.I16, DType.F16)
 
 /** The sizes that a program takes along an axis of sequences. */
 @Serializable
@@ -141,6 +136,10 @@ internal data class Program(
 
     @Transient
     val outputs: List<Slot> = stages.flatMap { it.outputs }.withoutActivations()
+
+    /** Whether it was cut into stages to save memory, so that one stage's memory should be freed for the next. */
+    @Transient
+    val isStaged: Boolean = stages.any { stage -> stage.outputs.any { it.role == Role.ACTIVATION } }
 
     init {
         require(stages.isNotEmpty()) { "a program has no stage" }

@@ -4,6 +4,7 @@ import org.edgesdk.DataException
 import org.edgesdk.EdgeException
 import org.edgesdk.HostException
 import org.edgesdk.RefusedException
+import org.edgesdk.ResourceException
 import org.edgesdk.StorageException
 import org.edgesdk.protocol.Listing
 import org.edgesdk.protocol.RetryPolicy
@@ -143,7 +144,8 @@ internal class Follower(
                 return putOff()
             }
             if (code == "bad_token") return putOff() // The next check-in tells whether the device has to enrol again.
-            val mayPass = error is DataException || (error is HostException && error.isTemporary)
+            val mayPass =
+                error is DataException || error is ResourceException || (error is HostException && error.isTemporary)
             if (mayPass) putOff() else setAside()
             if (!isSkipped) monitor.warn("skipping job $id: ${error.message}")
             isSkipped = true

@@ -1,14 +1,19 @@
 package org.edgesdk.client
 
+import kotlinx.coroutines.currentCoroutineContext
+import kotlinx.coroutines.ensureActive
 import org.edgesdk.Activity
 import org.edgesdk.DataException
 import org.edgesdk.RefusedException
+import org.edgesdk.Resource
+import org.edgesdk.ResourceException
 import org.edgesdk.Stop
 import org.edgesdk.Tensor
 import org.edgesdk.data.Examples
 import org.edgesdk.pipeline.Abilities
 import org.edgesdk.pipeline.Answer
 import org.edgesdk.pipeline.Readiness
+import org.edgesdk.pipeline.TaskRunner
 import org.edgesdk.privacy.Guarantee
 import org.edgesdk.protocol.Blob
 import org.edgesdk.protocol.Cause
@@ -105,7 +110,7 @@ internal class JobLoop(private val member: Member, private val id: String, priva
         // An ineligible device reads no example, and fetches no weights.
         val unmet = job.manifest.eligibility?.unmetCondition(trainee.attributes())
         val examples = if (unmet == null) trainee.examples() else null
-        val readiness = examples?.let { job.runner(options.threads).readiness(it, trainee.attributes()) }
+        val readiness = examples?.let { runnerOf(job).readiness(it, trainee.attributes()) }
             ?: Readiness.Idle(IdleReason.INELIGIBLE, unmet.orEmpty())
         val idle = readiness as? Readiness.Idle
         if (readiness is Readiness.Unfit) {
@@ -132,6 +137,16 @@ internal class JobLoop(private val member: Member, private val id: String, priva
         return send()
     }
 
+    /** A device that refuses a job for its size tells the host which resource is short, but not by how much. */
+    private suspend fun runnerOf(job: LoadedJob): TaskRunner = try {
+        job.runner(trainee)
+    } catch (shortage: ResourceException) {
+        val isMemory = shortage.resource == Resource.MEMORY
+        runCatching { host.standBy(if (isMemory) IdleReason.TOO_LITTLE_MEMORY else IdleReason.TOO_LITTLE_DISK) }
+        currentCoroutineContext().ensureActive()
+        throw shortage
+    }
+
     private fun noteIdle(reason: String?) {
         if (reason != null && !isIdle) monitor.warn("${prefix}taking no training task for now: $reason")
         if (reason == null && isIdle) monitor.tell("${prefix}This device can now train, and asks for work")
@@ -151,7 +166,7 @@ internal class JobLoop(private val member: Member, private val id: String, priva
         } else {
             val file = job.weights(weights)
             monitor.show(Activity.Working(job.manifest.name, task.version))
-            job.runner(options.threads).run(task, file, examples, tensors, ledger, record.accepted)
+            runnerOf(job).run(task, file, examples, tensors, ledger, record.accepted)
         }
         val outcome = answer.report.outcome
         val isSummed = job.newSum != null && outcome == Report.Outcome.DONE

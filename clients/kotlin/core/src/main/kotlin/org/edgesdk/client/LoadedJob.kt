@@ -5,7 +5,9 @@ import kotlinx.coroutines.withContext
 import org.edgesdk.BundleException
 import org.edgesdk.DeviceOptions
 import org.edgesdk.PrivacyException
+import org.edgesdk.Resource
 import org.edgesdk.bundle.Bundle
+import org.edgesdk.engine.MAX_HEADER_BYTES
 import org.edgesdk.pipeline.Pipeline
 import org.edgesdk.pipeline.TaskRunner
 import org.edgesdk.protocol.Blob
@@ -33,10 +35,19 @@ internal class LoadedJob private constructor(
     }
 
     /** No file of the job's tensors is larger than all of them and a header. */
-    private val mostBytes = manifest.weights.sumOf { it.dtype.bytesFor(it.shape)?.toLong() ?: 0 } + MAX_HEADER_BYTES
+    private val mostBytes = manifest.weights.sumOf { it.bytes } + MAX_HEADER_BYTES
 
-    /** Returns the job's programs, once the detached files are here and the self-test has passed. */
-    suspend fun runner(threads: Int): TaskRunner = runner ?: run {
+    /**
+     * Returns the job's programs, once the detached files are here and the self-test has passed.
+     *
+     * It first throws a `ResourceException` if the device lacks the memory or the disk.
+     */
+    suspend fun runner(trainee: Trainee): TaskRunner = runner ?: run {
+        val options = trainee.options
+        val twice = 2 * manifest.versionBytes // The weights before a task, and after it.
+        val found = withContext(Dispatchers.IO) { usableMemory(trainee.freeMemory()) }
+        Resource.MEMORY.require(manifest.memory ?: twice, options.maxMemory, found)
+        member.requireDisk(parts.detached + parts.bundle, twice, options.maxDisk)
         for ((name, sha256) in bundle.lacking) {
             val blob = parts.detached.find { it.sha256 == sha256 }
                 ?: throw BundleException("the host does not offer the $name that its bundle lists; tell its operator")
@@ -46,7 +57,7 @@ internal class LoadedJob private constructor(
         member.folder.update { copy(reusable = parts.detached.mapTo(HashSet()) { it.sha256 }) }
         var loaded: TaskRunner? = null
         try {
-            withContext(Dispatchers.IO) { pipeline.load(threads).also { loaded = it } }.apply { selfTest() }
+            withContext(Dispatchers.IO) { pipeline.load(options.threads).also { loaded = it } }.apply { selfTest() }
                 .also { runner = it }
         } finally {
             if (runner == null) loaded?.close()
@@ -62,12 +73,11 @@ internal class LoadedJob private constructor(
     override fun close() {
         runner?.close()
         runner = null
+        bundle.close()
         member.pin(this)
     }
 
     companion object {
-        private const val MAX_HEADER_BYTES = 17L shl 20
-
         /** Fetches the lean bundle, unless the whole is here, or throws the reason why the job cannot train here. */
         suspend fun open(
             member: Member,

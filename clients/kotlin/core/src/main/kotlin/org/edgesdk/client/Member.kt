@@ -6,6 +6,7 @@ import org.edgesdk.Departure
 import org.edgesdk.EdgeException
 import org.edgesdk.PrivacyPolicy
 import org.edgesdk.RefusedException
+import org.edgesdk.Resource
 import org.edgesdk.bundle.Signers
 import org.edgesdk.protocol.Blob
 import org.edgesdk.protocol.BlobCache
@@ -79,13 +80,27 @@ internal class Member(val folder: StateFolder, private val transport: Transport,
     }
 
     /** Erases every download that is of no use to a job under way, to the next job, or to the next promoted model. */
-    suspend fun evict() {
-        val state = folder.state
-        val membership = state.memberships[link.key]
+    suspend fun evict() = cache.keepOnly(folder.state.reusable + needed())
+
+    /**
+     * Throws a `ResourceException` unless the disk can hold these [blobs] and so many [more] bytes.
+     *
+     * What was kept for the next job's sake is given up, if that makes the room.
+     */
+    suspend fun requireDisk(blobs: List<Blob>, more: Long, allowed: Long?) {
+        val wanted = blobs.sumOf { it.size } + more
+        val (free, sizes) = cache.space()
+        val room = free + blobs.sumOf { sizes[it.sha256] ?: 0 }
+        Resource.DISK.require(wanted, allowed, room + (sizes - needed()).values.sum())
+        if (wanted > room) folder.update { copy(reusable = emptySet()) }
+    }
+
+    private fun needed(): Set<String> {
+        val membership = folder.state.memberships[link.key]
         val welcomes = membership?.jobs?.values.orEmpty().filterNot { it.isOver }.mapNotNull { it.welcome }
         val blobs = welcomes.flatMap { listOfNotNull(it.bundle, it.lean?.bundle) + it.lean?.detached.orEmpty() } +
             listOfNotNull(membership?.model?.listed?.frozen)
-        cache.keepOnly(state.reusable + blobs.map { it.sha256 } + inUse.values.flatten())
+        return blobs.mapTo(HashSet()) { it.sha256 } + inUse.values.flatten()
     }
 
     /**

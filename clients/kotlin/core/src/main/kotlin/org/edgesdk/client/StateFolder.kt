@@ -62,11 +62,13 @@ internal class StateFolder(private val root: File) : Closeable {
     suspend fun update(change: DeviceState.(put: (Safetensors) -> String) -> DeviceState): Unit =
         withContext(Dispatchers.IO) { commit(change) }
 
-    /** Returns the stored file with this hash, mapped, or null if it is missing or damaged. */
-    suspend fun read(sha256: String): ByteBuffer? = withContext(Dispatchers.IO) {
-        val file = tensors.resolve(sha256)
-        if (file.isFile) storing(file) { file.map() }.takeIf { it.sha256() == sha256 } else null
+    /** Returns the stored file with this hash, or null if it is missing or damaged. */
+    suspend fun find(sha256: String): File? = withContext(Dispatchers.IO) {
+        tensors.resolve(sha256).takeIf { it.isFile && storing(it) { it.sha256() } == sha256 }
     }
+
+    /** Returns that file, mapped. */
+    suspend fun read(sha256: String): ByteBuffer? = find(sha256)?.let { storing(it) { it.map() } }
 
     @Synchronized
     override fun close() {

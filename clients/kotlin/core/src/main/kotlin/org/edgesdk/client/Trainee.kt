@@ -19,6 +19,7 @@ internal class Trainee(
     private val store: ExampleStore?,
     private val file: File?,
     val options: DeviceOptions,
+    val freeMemory: () -> Long? = ::availableMemory,
     val attributes: () -> Map<String, Any?>,
 ) {
     private var latest: Pair<List<Long>, Examples>? = null

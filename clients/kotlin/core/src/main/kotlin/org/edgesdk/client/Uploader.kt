@@ -61,8 +61,8 @@ internal class Uploader(private val member: Member, private val id: String, priv
     }
 
     private suspend fun upload(outbox: Outbox): Step {
-        val body = outbox.body?.let { member.folder.read(it) } ?: return reportFailure(outbox, Cause.ANSWER_LOST)
-        val acknowledgement = put(outbox, body)
+        val body = outbox.body?.let { member.folder.find(it) } ?: return reportFailure(outbox, Cause.ANSWER_LOST)
+        val acknowledgement = put(outbox, binaryBody(body))
         return settle(acknowledgement.status == Acknowledgement.Status.ACCEPTED, acknowledgement.retryAfter)
     }
 
@@ -70,14 +70,14 @@ internal class Uploader(private val member: Member, private val id: String, priv
     private suspend fun reportFailure(outbox: Outbox, cause: Cause): Step {
         attempt = null
         val report = Report(outbox.ticket, Report.Outcome.FAILED, error = cause)
-        val acknowledgement = put(outbox, ByteBuffer.wrap(report.toUpload().toByteArray()))
+        val acknowledgement = put(outbox, binaryBody(ByteBuffer.wrap(report.toUpload().toByteArray())))
         // The host may have had the update before it was lost here.
         return settle(acknowledgement.status == Acknowledgement.Status.ACCEPTED, acknowledgement.retryAfter)
             .also { member.updateJob(id) { withdrawn() } }
     }
 
-    private suspend fun put(outbox: Outbox, body: ByteBuffer): Acknowledgement =
-        host.upload(outbox.ticket, binaryBody(body)).also { countUp(body.remaining().toLong()) }
+    private suspend fun put(outbox: Outbox, body: RequestBody): Acknowledgement =
+        host.upload(outbox.ticket, body).also { countUp(body.contentLength()) }
 
     /** An update that the host asks for again, and accepts again, is still one turn. */
     private suspend fun settle(isAccepted: Boolean, hint: RetryHint): Step {

@@ -12,7 +12,7 @@ import java.io.Closeable
 /** A place for one of a program's values. The runtime works on its memory directly, and every task reuses it. */
 internal class Cell : Closeable {
     private val memory = ReusedBuffer()
-    private var isBorrowed = false
+    private var isWritable = false
     private var wrapper: OnnxTensor? = null
 
     var tensor: Tensor? = null
@@ -21,16 +21,16 @@ internal class Cell : Closeable {
     /** The runtime's view of [tensor]. */
     val onnx: OnnxTensor get() = wrapper ?: wrap(checkNotNull(tensor)).also { wrapper = it }
 
-    /** Holds a tensor in the cell's own memory, and returns it to be written. */
+    /** Holds a tensor in memory that the cell may write to, and returns it to be written. */
     fun reserve(dtype: DType, shape: List<Int>): Tensor =
-        tensor?.takeIf { !isBorrowed && it.dtype == dtype && it.shape == shape }
-            ?: hold(Tensor(dtype, shape, memory.take(dtype.requireBytesFor(shape))), isBorrowed = false)
+        tensor?.takeIf { isWritable && it.dtype == dtype && it.shape == shape }
+            ?: hold(Tensor(dtype, shape, memory.take(dtype.requireBytesFor(shape))), isWritable = true)
 
-    /** Holds [value] as [dtype], to be read. It is copied only if it is on the heap, or of another type. */
-    fun set(value: Tensor, dtype: DType) {
+    /** Holds [value] as [dtype]. It is copied only if it is on the heap, or of another type. */
+    fun set(value: Tensor, dtype: DType, mayOverwrite: Boolean = false) {
         when {
-            value === tensor -> Unit
-            value.dtype == dtype && value.buffer.isDirect -> hold(value, isBorrowed = true)
+            value === tensor -> isWritable = mayOverwrite
+            value.dtype == dtype && value.buffer.isDirect -> hold(value, mayOverwrite)
             else -> reserve(dtype, value.shape).copyFrom(value)
         }
     }
@@ -42,20 +42,24 @@ internal class Cell : Closeable {
         tensor = null
     }
 
-    private fun hold(value: Tensor, isBorrowed: Boolean): Tensor {
+    private fun hold(value: Tensor, isWritable: Boolean): Tensor {
         close()
-        this.isBorrowed = isBorrowed
+        this.isWritable = isWritable
         return value.also { tensor = it }
     }
 
     private fun wrap(value: Tensor): OnnxTensor {
         val shape = LongArray(value.shape.size) { value.shape[it].toLong() }
+        val runtime = Engine.environment
         return when (value.dtype) {
-            DType.F32 -> OnnxTensor.createTensor(Engine.environment, value.floats, shape)
-            DType.I64 -> OnnxTensor.createTensor(Engine.environment, value.longs, shape)
-            DType.F64 -> OnnxTensor.createTensor(Engine.environment, value.doubles, shape)
-            DType.BOOL -> OnnxTensor.createTensor(Engine.environment, value.buffer, shape, OnnxJavaType.BOOL)
-            else -> error("no slot is ${value.dtype.label}")
+            DType.F32 -> OnnxTensor.createTensor(runtime, value.floats, shape)
+            DType.I64 -> OnnxTensor.createTensor(runtime, value.longs, shape)
+            DType.F64 -> OnnxTensor.createTensor(runtime, value.doubles, shape)
+            DType.F16 -> OnnxTensor.createTensor(runtime, value.halves, shape, OnnxJavaType.FLOAT16)
+            DType.I16 -> OnnxTensor.createTensor(runtime, value.buffer.asShortBuffer(), shape)
+            DType.I8 -> OnnxTensor.createTensor(runtime, value.buffer, shape, OnnxJavaType.INT8)
+            DType.U8 -> OnnxTensor.createTensor(runtime, value.buffer, shape, OnnxJavaType.UINT8)
+            DType.BOOL -> OnnxTensor.createTensor(runtime, value.buffer, shape, OnnxJavaType.BOOL)
         }
     }
 }

@@ -20,24 +20,30 @@ import org.edgesdk.bundle.ANY_SIZE
 import org.edgesdk.tensor.copyFrom
 import java.io.File
 
-/** The stock ONNX Runtime, on the processor alone. It runs one call at a time, on so many [threads]. */
-internal class Engine(private val threads: Int = 1) {
+/** The stock ONNX Runtime, on the processor alone. It runs one call at a time, on up to so many threads. */
+internal class Engine(threads: Int = 1) {
+    val threads: Int = minOf(threads, Runtime.getRuntime().availableProcessors())
+
     @Volatile
     private var runOptions: OrtSession.RunOptions? = null
 
-    init {
-        if (threads !in 1..MAX_THREADS) throw ConfigException("threads is $threads; give from 1 to $MAX_THREADS")
-    }
-
-    /** Loads a bundle's program. The runtime would read any file that it names, so one that names any is refused. */
-    fun load(model: ByteArray): OrtSession {
+    /**
+     * Loads a bundle's program. The runtime would read any file that it names, so one that names any is refused.
+     *
+     * @param keepsMemory whether the session keeps a run's memory for its next run, which suits a program of one stage.
+     */
+    fun load(model: ByteArray, keepsMemory: Boolean = true): OrtSession {
         if (FILE_KEY.containsMatchIn(model.toString(Charsets.ISO_8859_1))) {
             throw PrivacyException(
                 "a program of the job would read a file of this device's; " +
                     "ask the host's operator to package the job with this release",
             )
         }
-        return load { createSession(model, it) }
+        return load { options ->
+            options.setCPUArenaAllocator(keepsMemory)
+            options.setMemoryPatternOptimization(keepsMemory)
+            createSession(model, options)
+        }
     }
 
     fun load(model: File): OrtSession = load { createSession(model.path, it) }
@@ -48,21 +54,36 @@ internal class Engine(private val threads: Int = 1) {
             options.setIntraOpNumThreads(threads)
             options.setSessionLogLevel(OrtLoggingLevel.ORT_LOGGING_LEVEL_FATAL) // Its messages can quote the data.
             options.addConfigEntry("session.load_model_format", "ONNX") // It would otherwise guess.
-            options.addConfigEntry("session.force_spinning_stop", "1") // Idle threads would drain a battery.
+            options.addConfigEntry("session.intra_op.allow_spinning", "0") // Idle threads would drain a battery.
             runtime.create(options)
         }
     }
 
-    /** Runs a session that writes each output straight into its cell or, where its shape is not known, copies it. */
-    fun run(session: OrtSession, inputs: Map<String, OnnxTensor>, outputs: Map<String, Output>) {
+    /**
+     * Runs a session that writes each of the [outputs] straight into its cell, or copies one of unknown shape.
+     *
+     * It returns the outputs that are [passed] on to another session. They are in the runtime's memory until closed.
+     */
+    fun run(
+        session: OrtSession,
+        inputs: Map<String, OnnxTensor>,
+        outputs: Map<String, Output>,
+        passed: Set<String> = emptySet(),
+    ): Map<String, OnnxTensor> {
         val unknown = outputs.filterValues { ANY_SIZE in it.shape }
         val known = (outputs - unknown.keys).mapValues { (_, it) -> it.cell.apply { reserve(it.dtype, it.shape) }.onnx }
-        session.run(inputs, unknown.keys, known, runOptions).use { result ->
+        val result = session.run(inputs, unknown.keys + passed, known, runOptions)
+        try {
             for ((name, output) in unknown) {
-                val value = result.get(name).get() as OnnxTensor
-                val given = Tensor(output.dtype, value.info.shape.map(Long::toInt), value.byteBuffer)
-                output.cell.reserve(given.dtype, given.shape).copyFrom(given)
+                (result.get(name).get() as OnnxTensor).use { value ->
+                    val given = Tensor(output.dtype, value.info.shape.map(Long::toInt), value.byteBuffer)
+                    output.cell.reserve(given.dtype, given.shape).copyFrom(given)
+                }
             }
+            return passed.associateWith { result.get(it).get() as OnnxTensor }
+        } catch (error: Throwable) {
+            result.close()
+            throw error
         }
     }
 
@@ -99,7 +120,6 @@ internal class Engine(private val threads: Int = 1) {
     companion object {
         /** The engine's name in a manifest and in an enrolment. */
         const val NAME = "onnx"
-        private const val MAX_THREADS = 256
 
         /** The key by which an ONNX tensor names its file, after the last byte of its length, which may be padded. */
         private val FILE_KEY = Regex("""[\x00\x08]location""")

@@ -1,5 +1,6 @@
 package org.edgesdk.engine
 
+import ai.onnxruntime.OnnxTensor
 import ai.onnxruntime.OrtSession
 import org.edgesdk.DType
 import org.edgesdk.DataException
@@ -9,6 +10,7 @@ import org.edgesdk.bundle.Program
 import org.edgesdk.bundle.Role
 import org.edgesdk.bundle.Slot
 import org.edgesdk.bundle.Stage
+import org.edgesdk.tensor.copyFrom
 import org.edgesdk.tensor.fill
 import org.edgesdk.tensor.isFloat
 import org.edgesdk.tensor.replaceFloats
@@ -16,39 +18,62 @@ import java.io.Closeable
 import kotlin.random.Random
 
 /**
- * One program on the engine, with a session for each stage, and all the memory that its values need.
+ * One program on the engine, given a session for each stage, and all the memory that its values need.
  *
  * A weight or a state has two cells. A stage reads one and writes the other, and then they change places, so a step
- * allocates and copies nothing of the model's size.
+ * allocates and copies nothing of the model's size. An activation is freed after its last reader, and a program in
+ * stages has only one stage's [frozen] tensors in memory.
  */
 internal class LoadedProgram(
     private val spec: Program,
-    private val sessions: List<OrtSession>,
+    sessions: List<OrtSession>,
     private val engine: Engine,
+    private val frozen: FrozenTensors,
 ) : Closeable {
-    private val registers = ArrayList<Register>()
-
     /** What the stages read. Only a carried output comes back here, so no other can reach a later call. */
-    private val table = (spec.inputs + spec.outputs.filter { it.role.isCarried }).associate { it.key to newRegister() }
-    private val results = spec.outputs.filterNot { it.role.isCarried }.associate { it.key to newRegister() }
-    private val stages = wire()
-    private val optimizer = stages.last().takeIf { spec.accumulationSteps > 1 }
-    private val perTask = spec.inputs.filter { it.role.isCarried || it.role == Role.HYPERPARAMETER }
-    private val perCall = spec.inputs - perTask.toSet()
+    private val table = (spec.inputs + spec.outputs.filter { it.role.isCarried }).associate { it.key to Register() }
+    private val results = spec.outputs.filterNot { it.role.isCarried }.associate { it.key to Register() }
+    private val activations = HashMap<String, OnnxTensor>()
+    private val written = spec.outputs.mapTo(HashSet()) { it.key }
 
-    /** Begins a task from [weights], which are only read, and with fresh optimizer state. */
+    /** The last stage that reads or gives each activation. */
+    private val lastUses = spec.stages.flatMap { stage ->
+        (stage.inputs + stage.outputs).filter { it.role == Role.ACTIVATION }.map { it.name to stage }
+    }.toMap()
+
+    private val stages = spec.stages.zip(sessions, ::WiredStage)
+    private val optimizer = stages.last().takeIf { spec.accumulationSteps > 1 }
+    private val perTask = spec.inputs.filter { (it.role.isCarried || it.role == Role.HYPERPARAMETER) && !it.isFrozen }
+    private val perCall = spec.inputs.filterNot { it.role.isCarried || it.role == Role.HYPERPARAMETER }
+    private var lent = emptyList<Register>()
+    private var isClosed = false
+
+    /** Begins a task from [weights], with fresh optimizer state. Until [vacate], it overwrites the [writable] ones. */
     @Synchronized
-    fun start(weights: Map<String, Tensor>, lr: Double = 0.0) {
+    fun start(weights: Map<String, Tensor>, lr: Double = 0.0, writable: Set<String> = emptySet()) {
+        val isLent = { slot: Slot -> slot.role == Role.WEIGHT && slot.name in writable && slot.key in written }
+        lent = perTask.filter(isLent).map { table.getValue(it.key) }
         for (slot in perTask) {
-            val cell = table.getValue(slot.key).front
+            val cell = table.getValue(slot.key).rewind()
             when {
-                slot.role == Role.WEIGHT -> cell.set(slot.fitted(weights[slot.name], rows = 0), slot.dtype)
+                slot.role == Role.WEIGHT -> cell.set(
+                    slot.fitted(weights[slot.name], rows = 0),
+                    slot.dtype,
+                    isLent(slot),
+                )
+
                 slot.role == Role.STATE -> cell.fillWith(slot, slot.initial)
+
                 slot.name == "lr" -> cell.fillWith(slot, lr)
+
                 else -> throw DataException("$slot is unknown to this release; update the app")
             }
         }
     }
+
+    /** Moves the weights out of the memory that [start] was lent. */
+    @Synchronized
+    fun vacate() = lent.forEach(Register::vacate)
 
     /** Runs the stages on so many [rows], with each input that is not [random] or the task's from [valueOf]. */
     @Synchronized
@@ -67,7 +92,12 @@ internal class LoadedProgram(
                 cell.set(slot.fitted(valueOf(slot), rows, lengths), slot.dtype)
             }
         }
-        for (stage in stages) if (stage !== optimizer) stage.run(rows, lengths)
+        try {
+            for (stage in stages) if (stage !== optimizer) stage.run(rows, lengths)
+        } finally {
+            activations.values.forEach(OnnxTensor::close)
+            activations.clear()
+        }
     }
 
     /** Returns the size of each free length, from the first input that has it. */
@@ -92,60 +122,67 @@ internal class LoadedProgram(
 
     @Synchronized
     override fun close() {
-        sessions.forEach(OrtSession::close)
-        registers.forEach(Register::close)
+        isClosed = true
+        (table.values + results.values).forEach(Register::close)
     }
-
-    private fun newRegister() = Register().also(registers::add)
 
     private fun registerOf(output: Slot) = (if (output.role.isCarried) table else results).getValue(output.key)
 
-    /** Gives each slot its register. An activation's goes to another activation once its last reader has run. */
-    private fun wire(): List<WiredStage> {
-        val live = HashMap<Pair<Role, String>, Register>()
-        val free = ArrayDeque<Register>()
-        val lastReader = spec.stages.flatMapIndexed { index, stage -> stage.inputs.map { it.key to index } }.toMap()
-        return spec.stages.mapIndexed { index, stage ->
-            val reads = stage.inputs.map { live[it.key] ?: table.getValue(it.key) }
-            val writes = stage.outputs.map { slot ->
-                if (slot.role != Role.ACTIVATION) return@map registerOf(slot)
-                (free.removeFirstOrNull() ?: newRegister()).also { live[slot.key] = it }
-            }
-            live.keys.filter { (lastReader[it] ?: index) <= index }.mapNotNullTo(free, live::remove)
-            WiredStage(stage, sessions[index], reads, writes)
-        }
-    }
+    private val Slot.isFrozen get() = role == Role.WEIGHT && name in frozen.places && key !in written
 
-    private inner class WiredStage(
-        stage: Stage,
-        val session: OrtSession,
-        reads: List<Register>,
-        writes: List<Register>,
-    ) {
-        private val inputs = session.inputNames.zip(reads)
-        private val outputs = session.outputNames.zip(stage.outputs.zip(writes))
-        private val carried = writes.filterIndexed { index, _ -> stage.outputs[index].role.isCarried }
+    private inner class WiredStage(stage: Stage, private val session: OrtSession) {
+        private val inputs = session.inputNames.zip(stage.inputs).map { (name, it) -> Triple(name, it, table[it.key]) }
+        private val mapped = stage.inputs.filter { it.isFrozen }.map { it to table.getValue(it.key) }
+        private val outputs = session.outputNames.zip(stage.outputs)
+        private val passed = outputs.filter { (_, slot) -> slot.role == Role.ACTIVATION }.toMap()
+        private val writes = outputs.filter {
+            it.first !in passed
+        }.map { (name, it) -> Triple(name, it, registerOf(it)) }
+        private val spent = lastUses.filterValues { it === stage }.keys
 
         init {
-            require(session.numInputs.toInt() == reads.size && session.numOutputs.toInt() == writes.size) {
-                "a program's slots are not those that the manifest lists"
-            }
+            val isAsListed = session.numInputs.toInt() == stage.inputs.size &&
+                session.numOutputs.toInt() == stage.outputs.size &&
+                passed.keys.none { it in session.inputNames } && // Such an activation would outlive its input's memory.
+                mapped.all { (slot, _) -> frozen.places.getValue(slot.name).shape == slot.shapeFor(0) }
+            require(isAsListed) { "a program's slots are not those that the manifest lists" }
         }
 
         fun run(rows: Int, lengths: Map<String, Int> = emptyMap()) {
-            val targets = outputs.associate { (name, output) ->
-                val (slot, register) = output
+            check(!isClosed) { "the program is closed" }
+            for ((slot, register) in mapped) register.front.set(frozen[slot.name], slot.dtype)
+            val given = inputs.associate { (name, slot, register) ->
+                name to (register?.front?.onnx ?: activations.getValue(slot.name))
+            }
+            val targets = writes.associate { (name, slot, register) ->
                 val cell = if (slot.role.isCarried) register.back else register.front
                 name to Engine.Output(cell, slot.dtype, slot.shapeFor(rows, lengths))
             }
-            engine.run(session, inputs.associate { (name, register) -> name to register.front.onnx }, targets)
-            carried.forEach(Register::swap)
+            for ((name, value) in engine.run(session, given, targets, passed.keys)) {
+                activations.put(passed.getValue(name).name, value)?.close()
+            }
+            for ((_, slot, register) in writes) if (slot.role.isCarried) register.swap()
+            for (name in spent) activations.remove(name)?.close()
+            if (spec.isStaged) frozen.release()
         }
     }
 
-    private class Register(var front: Cell = Cell(), var back: Cell = Cell()) : Closeable {
+    /** Two cells. Only the first ever holds a caller's tensor. */
+    private class Register : Closeable {
+        private val first = Cell()
+        var front = first
+        var back = Cell()
+
         fun swap() {
             front = back.also { back = front }
+        }
+
+        fun rewind(): Cell = first.also { if (front !== it) swap() }
+
+        fun vacate() {
+            val value = front.tensor?.takeIf { front === first } ?: return
+            back.reserve(value.dtype, value.shape).copyFrom(value)
+            swap()
         }
 
         override fun close() {

@@ -13,10 +13,14 @@ import org.edgesdk.tensor.convertedTo
 import org.edgesdk.tensor.elements
 import org.edgesdk.tensor.fill
 import org.edgesdk.tensor.heapTensor
+import org.edgesdk.util.Content
 import org.edgesdk.util.toByteArray
 import java.io.Closeable
 import java.util.IdentityHashMap
 import kotlin.random.Random
+
+/** The most that a file of weights may have beside its tensors. */
+internal const val MAX_HEADER_BYTES = 17L shl 20
 
 /** What a program made of a batch. The next call reuses the memory of the [predictions]. */
 internal class Outcome(val means: Map<String, Double>, val predictions: Tensor?) {
@@ -27,16 +31,33 @@ internal class Outcome(val means: Map<String, Double>, val predictions: Tensor?)
 /**
  * A bundle's programs, as a model that trains. It serves one task at a time, and loads each program at its first use.
  *
- * The weights that it is given are all but the frozen ones, and it only reads them.
+ * The weights that it is given are all but the frozen ones. Stages that have the same file share one session.
  */
 internal class Model(val bundle: Bundle, private val engine: Engine) : Closeable {
     private val manifest = bundle.manifest
     private val programs = IdentityHashMap<Program, LoadedProgram>()
+    private val sessions = HashMap<String, OrtSession>()
+    private val frozen = FrozenTensors(bundle)
+    private val version = VersionBuffer()
     private var isClosed = false
 
-    /** The steps of one task. */
-    inner class Training(private val start: Map<String, Tensor>, lr: Double, private val random: Random) {
-        private val program = load(manifest.train).apply { start(bundle.frozen + start, lr) }
+    /** Returns the tensors in a version's file, in place of the last version's, or throws a `MalformedException`. */
+    fun read(content: Content): Map<String, Tensor> = version.read(content, manifest.versionBytes + MAX_HEADER_BYTES)
+
+    /**
+     * The steps of one task.
+     *
+     * @param isAsRead whether the tensors that came from [read] are unchanged, and their file is still open. The steps
+     *   then work in their memory, and [weights] restores them.
+     */
+    inner class Training(
+        private val start: Map<String, Tensor>,
+        lr: Double,
+        private val random: Random,
+        isAsRead: Boolean = false,
+    ) {
+        private val writable = if (isAsRead) version.heldOf(start) else emptySet()
+        private val program = load(manifest.train).apply { start(start, lr, writable) }
 
         /** How many batches wait for the optimizer's next step. */
         var accumulated = 0
@@ -56,14 +77,18 @@ internal class Model(val bundle: Bundle, private val engine: Engine) : Closeable
             accumulated = 0
         }
 
-        fun weights(): Map<String, Tensor> = program.weightsFrom(start)
+        fun weights(): Map<String, Tensor> {
+            program.vacate()
+            if (writable.isNotEmpty()) version.restore()
+            return program.weightsFrom(start)
+        }
     }
 
     /** The steps of one task in two halves, between which DP-SGD clips and adds noise. */
     inner class SplitTraining(private val start: Map<String, Tensor>, lr: Double, private val random: Random) {
         private val split = checkNotNull(manifest.split) { "the bundle has no programs for DP-SGD" }
-        private val gradient = load(split.gradient).apply { start(bundle.frozen + start) }
-        private val descend = load(split.descend).apply { start(bundle.frozen + start, lr) }
+        private val gradient = load(split.gradient).apply { start(start) }
+        private val descend = load(split.descend).apply { start(start, lr) }
 
         /** Returns one example's outcome and gradients, whose memory the next example reuses. */
         fun gradient(example: Batch): Pair<Outcome, Map<String, Tensor>> =
@@ -71,7 +96,7 @@ internal class Model(val bundle: Bundle, private val engine: Engine) : Closeable
 
         fun descend(gradients: Map<String, Tensor>) {
             descend.call(rows = 1, random) { slot -> gradients[slot.name].takeIf { slot.role == Role.GRADIENT } }
-            gradient.start(bundle.frozen + weights())
+            gradient.start(weights())
         }
 
         fun weights(): Map<String, Tensor> = descend.weightsFrom(start)
@@ -79,7 +104,7 @@ internal class Model(val bundle: Bundle, private val engine: Engine) : Closeable
 
     /** Scores [batch]. A model that stays random gets the same draws in every call. */
     fun evaluate(weights: Map<String, Tensor>, batch: Batch): Outcome =
-        load(manifest.evaluate).apply { start(bundle.frozen + weights) }.on(batch, Stream(seed = 0))
+        load(manifest.evaluate).apply { start(weights) }.on(batch, Stream(seed = 0))
 
     /** Returns the totals of so many evaluated [rows], from the [inputs] of each role. */
     fun score(rows: Int, inputs: Map<Role, Map<String, Tensor?>>): Map<String, Tensor> {
@@ -93,6 +118,8 @@ internal class Model(val bundle: Bundle, private val engine: Engine) : Closeable
     @Synchronized
     fun holdOnly(wanted: List<Program>) {
         programs.keys.filter { held -> wanted.none { it === held } }.forEach { programs.remove(it)?.close() }
+        val files = wanted.flatMap { it.stages }.map { it.files[Engine.NAME] }
+        (sessions.keys - files.toSet()).forEach { sessions.remove(it)?.close() }
         wanted.forEach(::load)
     }
 
@@ -100,26 +127,33 @@ internal class Model(val bundle: Bundle, private val engine: Engine) : Closeable
     override fun close() {
         isClosed = true
         holdOnly(emptyList())
+        frozen.release()
     }
 
     @Synchronized
     private fun load(program: Program): LoadedProgram = programs.getOrPut(program) {
         check(!isClosed) { "the model is closed" }
-        val sessions = ArrayList<OrtSession>()
         try {
-            program.stages.mapTo(sessions) { stage ->
-                val file = requireNotNull(stage.files[Engine.NAME]) { "it has no program for ONNX Runtime" }
-                val content = bundle.read(file)
-                if (program === manifest.split?.gradient) requirePure(content)
-                engine.load(content.toByteArray())
+            val files = program.stages.map {
+                requireNotNull(it.files[Engine.NAME]) { "it has no program for ONNX Runtime" }
             }
-            LoadedProgram(program, sessions, engine)
-        } catch (error: Throwable) {
-            sessions.forEach(OrtSession::close)
-            if (error !is OrtException && error !is IllegalArgumentException) throw error
-            val fix = "update ONNX Runtime, or ask the host's operator to package the job for onnx with this release"
-            throw BundleException("${bundle.file} cannot run here: ${error.message}; $fix", error)
+            for (file in files.toSet()) {
+                if (program === manifest.split?.gradient) requirePure(bundle.read(file))
+                sessions.getOrPut(file) {
+                    engine.load(bundle.read(file).toByteArray(), keepsMemory = !program.isStaged)
+                }
+            }
+            LoadedProgram(program, files.map(sessions::getValue), engine, frozen)
+        } catch (error: IllegalArgumentException) {
+            throw cannotRun(error)
+        } catch (error: OrtException) {
+            throw cannotRun(error)
         }
+    }
+
+    private fun cannotRun(error: Exception): BundleException {
+        val fix = "update ONNX Runtime, or ask the host's operator to package the job for onnx with this release"
+        return BundleException("${bundle.file} cannot run here: ${error.message}; $fix", error)
     }
 
     private fun LoadedProgram.on(batch: Batch, random: Random): Outcome {

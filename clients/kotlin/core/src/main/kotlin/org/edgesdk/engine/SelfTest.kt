@@ -100,7 +100,7 @@ private fun Model.attempt(trial: SelfTest.ScoreTrial) = Marks(trial.expected).ap
 }
 
 private fun Model.attempt(trial: SelfTest.Trial) = Marks(trial.expected).also { marks ->
-    val start = bundle.local + bundle.startingWeights
+    val start = bundle.local + bundle.startingWeights(::read)
     val data = Stream(trial.seed)
     val batches = trial.rows.mapIndexed { step, rows ->
         data.batch(bundle.manifest, rows, trial.blank, trial.lengths.mapValues { it.value[step] })
@@ -113,7 +113,7 @@ private fun Model.attempt(trial: SelfTest.Trial) = Marks(trial.expected).also { 
         marks.mark("evaluation loss", outcome.loss)
         val all = outcome.predictions?.elements
         marks.mark("predictions", all?.size ?: 0) { at -> all?.get(at)?.takeUnless(Double::isInfinite) ?: 0.0 }
-        Training(start, trial.lr, draws).apply {
+        Training(start, trial.lr, draws, isAsRead = true).apply {
             batches.forEachIndexed { at, batch ->
                 marks.mark("loss of step ${at + 1}", step(batch)?.loss ?: Double.NaN)
                 if (at % 2 == 1 || at == batches.lastIndex) flush()

@@ -69,6 +69,6 @@ internal class Pipeline(
             ?.takeIf { charged -> limits.all { it.allows(charged, accepted) } }
     }
 
-    /** Loads the training programs, to run on so many [threads]. The bundle must by now lack no file. It blocks. */
-    fun load(threads: Int = 1): TaskRunner = TaskRunner(this, Engine(threads))
+    /** Loads the training programs, on so many [threads] or the job's. The bundle must lack no file. It blocks. */
+    fun load(threads: Int? = null): TaskRunner = TaskRunner(this, Engine(threads ?: manifest.device.threads))
 }

@@ -25,15 +25,13 @@ import org.edgesdk.protocol.Report
 import org.edgesdk.protocol.Report.Outcome
 import org.edgesdk.protocol.Task
 import org.edgesdk.tensor.FLOAT_BLOCK
-import org.edgesdk.tensor.Safetensors
 import org.edgesdk.tensor.forEachBlock
 import org.edgesdk.tensor.isFinite
+import org.edgesdk.util.Content
 import org.edgesdk.util.MalformedException
-import org.edgesdk.util.ReusedBuffer
 import org.edgesdk.util.storing
 import java.io.Closeable
 import java.io.File
-import java.nio.channels.FileChannel
 import kotlin.random.Random
 
 /**
@@ -79,7 +77,7 @@ internal class TaskRunner(private val pipeline: Pipeline, private val engine: En
         }
 
     private val turn = Mutex()
-    private val download = ReusedBuffer()
+    private val inFilters = pipeline.components.firstFilters + pipeline.assembly.inFilters
     private val fitter = Fitter(manifest)
     private var latestHoldout: Holdout? = null
 
@@ -131,8 +129,9 @@ internal class TaskRunner(private val pipeline: Pipeline, private val engine: En
         // One more example would shift the others' dropout and augmentation, which only secret draws can hide.
         val random = if (hasNoisySteps) SecretRandom() else Random(Random.nextLong())
         val context = TaskContext(isEvaluation, task.version, task.lr, random)
-        with(Attempt(task.ticket, context, read(weightsFile), examples, kept, charged)) {
-            if (isEvaluation) evaluate() else train()
+        storing(weightsFile) { Content.OnDisk(weightsFile) }.use { content ->
+            val attempt = Attempt(task.ticket, context, storing(weightsFile) { read(content) }, examples, kept, charged)
+            if (isEvaluation) attempt.evaluate() else attempt.train()
         }
     }
 
@@ -146,23 +145,9 @@ internal class TaskRunner(private val pipeline: Pipeline, private val engine: En
             ?: Holdout(fitted, manifest.holdout ?: 0.0, manifest.holdoutBy).also { latestHoldout = it }
     }
 
-    /** Reads every version into one buffer, where its update is then made. A mapping would wait for the collector. */
-    private fun read(file: File): Map<String, Tensor> = try {
-        val most = manifest.weights.filter(Weight::isDownloaded).sumOf {
-            checkNotNull(it.dtype.bytesFor(it.shape)) + 0L
-        }
-        val content = storing(file) {
-            FileChannel.open(file.toPath()).use { channel ->
-                val size = channel.size()
-                if (size >
-                    minOf(most + MAX_HEADER_BYTES, Int.MAX_VALUE.toLong())
-                ) {
-                    throw MalformedException("it is too long")
-                }
-                download.take(size.toInt()).apply { while (hasRemaining() && channel.read(this) >= 0) continue }
-            }
-        }
-        codec.decode(Safetensors.read(content.apply { flip() }).tensors)
+    /** Returns a version's weights, in memory where its update is then made. */
+    private fun read(content: Content): Map<String, Tensor> = try {
+        codec.decode(model.read(content))
     } catch (error: MalformedException) {
         throw HostException("the host sent weights that are not the job's: ${error.message}; tell its operator")
     }
@@ -188,7 +173,7 @@ internal class TaskRunner(private val pipeline: Pipeline, private val engine: En
                     next = notes.replace(next, afterTraining(notes.of(kept)))
                     train(notes.of(kept)).also { update.examples = it.size }
                 }
-                val trained = training.run(receive(), ::dataset, task)
+                val trained = training.run(receive(), isAsRead = inFilters.isEmpty(), ::dataset, task)
                 for ((name, tensor) in uploaded) tensor.becomeChangeTo(trained.weights.getValue(name))
                 if (trained.hasLoss) requireGradient(uploaded)
                 // Local tensors that have diverged would spoil every later task.
@@ -216,7 +201,7 @@ internal class TaskRunner(private val pipeline: Pipeline, private val engine: En
         /** Returns the host's weights after the in filters, with the local tensors, which no filter sees. */
         private fun receive(): Map<String, Tensor> {
             val payload = Payload(Payload.Kind.WEIGHTS, weights)
-            (pipeline.components.firstFilters + pipeline.assembly.inFilters).forEach { it.filter(payload, task) }
+            inFilters.forEach { it.filter(payload, task) }
             val stored = locals.of(kept)
             return weights + bundle.local.mapValues { (name, first) ->
                 stored[name]?.takeIf { it.dtype == first.dtype && it.shape == first.shape } ?: first
@@ -230,10 +215,6 @@ internal class TaskRunner(private val pipeline: Pipeline, private val engine: En
             if (parameters.map { update.getValue(it.name) }.norm() != 0.0) return
             throw Failure(Cause.NO_GRADIENT, "no gradient moved any weight; look in the model for a step that has none")
         }
-    }
-
-    private companion object {
-        const val MAX_HEADER_BYTES = 17L shl 20
     }
 }
 

@@ -32,17 +32,22 @@ internal class Training(private val model: Model, private val assembly: Assembly
     /** It is reused only after a task that ran to its end, since any other may have left examples in its sums. */
     private var spareGradients: NoisyGradients? = null
 
-    suspend fun run(start: Map<String, Tensor>, examples: () -> Dataset, task: TaskContext): Trained {
+    /** Trains from [start]. [Model.Training] says what is done to weights of which [isAsRead] holds. */
+    suspend fun run(
+        start: Map<String, Tensor>,
+        isAsRead: Boolean,
+        examples: () -> Dataset,
+        task: TaskContext,
+    ): Trained {
         fire(TrainingEvent.Started, task)
         return when (val guarantee = assembly.guarantee) {
             is Guarantee.DpSgd -> withNoisySteps(guarantee, start, examples, task)
-            else -> inEpochs(start, examples(), task)
+            else -> inEpochs(examples(), model.Training(start, task.learningRate, task.random, isAsRead), task)
         }.also { fire(TrainingEvent.Finished, task) }
     }
 
     /** A task that had nothing to learn from is a failure, and never an update of zeros. */
-    private suspend fun inEpochs(start: Map<String, Tensor>, dataset: Dataset, task: TaskContext): Trained {
-        val training = model.Training(start, task.learningRate, task.random)
+    private suspend fun inEpochs(dataset: Dataset, training: Model.Training, task: TaskContext): Trained {
         var hasStepped = false
         var hasTargets = false
         var hasLoss = false

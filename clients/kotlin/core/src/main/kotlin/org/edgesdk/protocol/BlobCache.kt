@@ -57,6 +57,12 @@ internal class BlobCache(private val folder: File) {
         return exclusively { find(blob) ?: download(blob, source, onProgress) ?: throw damaged(blob, what) }
     }
 
+    /** Returns the bytes that are free on the disk, and those that each blob takes, whole or in part, by its hash. */
+    suspend fun space(): Pair<Long, Map<String, Long>> = exclusively {
+        val files = folder.children().groupBy { it.nameWithoutExtension }.filterKeys { it.isDigest() }
+        folder.usableSpace to files.mapValues { (_, parts) -> parts.sumOf(File::length) }
+    }
+
     /** Evicts every blob, whole or in part, but those with these [hashes]. */
     suspend fun keepOnly(hashes: Set<String>): Unit = exclusively {
         folder.erase(folder.children().filter { it.nameWithoutExtension.run { isDigest() && this !in hashes } })

@@ -2,11 +2,10 @@ package org.edgesdk.protocol
 
 import okhttp3.MediaType.Companion.toMediaType
 import okhttp3.RequestBody
+import okhttp3.RequestBody.Companion.asRequestBody
 import okhttp3.RequestBody.Companion.toRequestBody
 import okio.BufferedSink
 import org.edgesdk.util.StrictJson
-import org.edgesdk.util.map
-import org.edgesdk.util.storing
 import org.edgesdk.util.writeFully
 import java.io.File
 import java.nio.ByteBuffer
@@ -26,5 +25,5 @@ internal fun binaryBody(bytes: ByteBuffer): RequestBody = object : RequestBody()
     override fun writeTo(sink: BufferedSink) = sink.writeFully(bytes)
 }
 
-/** Returns a body that streams a [file]. It is opened now, so that the disk's fault is not taken for the network's. */
-internal fun binaryBody(file: File): RequestBody = binaryBody(storing(file) { file.map() })
+/** Returns a body that streams a [file]. */
+internal fun binaryBody(file: File): RequestBody = file.asRequestBody(BINARY_TYPE)

@@ -96,8 +96,8 @@ internal data class CheckInResponse(
     }
 }
 
-/** Why a device stands by. One that is not [INELIGIBLE] may still be asked to evaluate. */
-internal enum class IdleReason { INELIGIBLE, TOO_FEW_EXAMPLES, NO_LABELS }
+/** Why a device stands by. With [TOO_FEW_EXAMPLES] or [NO_LABELS], it may still be asked to evaluate. */
+internal enum class IdleReason { INELIGIBLE, TOO_FEW_EXAMPLES, NO_LABELS, TOO_LITTLE_MEMORY, TOO_LITTLE_DISK }
 
 /** A device's answer to a task, without its tensors. */
 @Serializable

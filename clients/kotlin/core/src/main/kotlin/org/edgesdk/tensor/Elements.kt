@@ -18,6 +18,7 @@ internal class Elements(tensor: Tensor) {
         DType.I64 -> bytes.getLong(index * 8).toDouble()
         DType.F64 -> bytes.getDouble(index * 8)
         DType.F16 -> bytes.getShort(index * 2).halfToFloat().toDouble()
+        DType.I16 -> bytes.getShort(index * 2).toDouble()
         DType.I8 -> bytes[index].toDouble()
         DType.U8, DType.BOOL -> bytes[index].toUByte().toDouble()
     }

@@ -6,12 +6,11 @@ import kotlinx.serialization.json.buildJsonObject
 import kotlinx.serialization.json.encodeToJsonElement
 import org.edgesdk.DType
 import org.edgesdk.Tensor
+import org.edgesdk.util.Content
 import org.edgesdk.util.MalformedException
 import org.edgesdk.util.StrictJson
 import org.edgesdk.util.decodeJson
 import org.edgesdk.util.parseJson
-import org.edgesdk.util.region
-import org.edgesdk.util.toByteArray
 import org.edgesdk.util.writeFully
 import java.io.ByteArrayOutputStream
 import java.nio.ByteBuffer
@@ -43,40 +42,57 @@ internal data class Safetensors(val tensors: Map<String, Tensor>, val metadata: 
     /** Returns the file on the heap. Anything of a model's size should go through [writeTo]. */
     fun toByteArray(): ByteArray = ByteArrayOutputStream().also { writeTo(Channels.newChannel(it)) }.toByteArray()
 
+    /** Where in its file a tensor lies. */
+    class Place(val dtype: DType, val shape: List<Int>, val start: Long, val length: Int)
+
     @Serializable
     private class Entry(val dtype: String, val shape: List<Int>, val dataOffsets: List<Long>) {
-        fun viewOf(body: ByteBuffer): Tensor {
+        fun placeIn(body: LongRange): Place {
             val type = DType.entries.find { it.name == dtype } ?: throw MalformedException("its dtype is unknown")
             val (start, end) = dataOffsets.takeIf { it.size == 2 } ?: throw MalformedException("it needs two offsets")
-            if (start !in 0..end || end > body.capacity()) throw MalformedException("it lies outside the file")
+            if (start !in 0..end ||
+                end > body.last + 1 - body.first
+            ) {
+                throw MalformedException("it lies outside the file")
+            }
             if (type.bytesFor(shape)?.toLong() != end - start) throw MalformedException("its shape is not its size")
-            return Tensor(type, shape, body.region(start.toInt(), (end - start).toInt()))
+            return Place(type, shape, body.first + start, (end - start).toInt())
         }
     }
 
     companion object {
         const val METADATA = "__metadata__"
-        private const val MAX_HEADER_BYTES = 16 shl 20
+        private const val MAX_HEADER_BYTES = 16L shl 20
 
         /** Reads what remains of [content], or throws [MalformedException]. The tensors are views of it. */
         fun read(content: ByteBuffer): Safetensors {
-            val file = content.region(content.position(), content.remaining())
-            val room = file.capacity() - Long.SIZE_BYTES
-            if (room < 0 || file.getLong(0) !in 0..minOf(room, MAX_HEADER_BYTES)) {
+            val file = Content.InMemory(content)
+            val (places, metadata) = headerOf(file)
+            val tensors = places.mapValues { (_, it) ->
+                Tensor(it.dtype, it.shape, file.map(it.start, it.length).bytes)
+            }
+            return Safetensors(tensors, metadata)
+        }
+
+        /** Returns where each tensor lies, and the metadata, or throws [MalformedException]. It reads no tensor. */
+        fun headerOf(file: Content): Pair<Map<String, Place>, Map<String, String>> {
+            fun bytes(start: Int, count: Int) = ByteArray(count).also { file.read(start.toLong(), ByteBuffer.wrap(it)) }
+
+            val room = file.size - Long.SIZE_BYTES
+            val length = if (room < 0) -1 else ByteBuffer.wrap(bytes(0, Long.SIZE_BYTES).reversedArray()).long
+            if (length !in 0..minOf(room, MAX_HEADER_BYTES)) {
                 throw MalformedException("it has no whole safetensors header of at most 16 MiB")
             }
-            val length = file.getInt(0)
-            val header = parseJson(file.region(Long.SIZE_BYTES, length).toByteArray().decodeToString()) as? JsonObject
+            val header = parseJson(bytes(Long.SIZE_BYTES, length.toInt()).decodeToString()) as? JsonObject
                 ?: throw MalformedException("its header is not an object")
-            val body = file.region(Long.SIZE_BYTES + length, room - length)
-            val tensors = (header - METADATA).mapValues { (name, entry) ->
+            val places = (header - METADATA).mapValues { (name, entry) ->
                 try {
-                    decodeJson<Entry>(entry).viewOf(body)
+                    decodeJson<Entry>(entry).placeIn(Long.SIZE_BYTES + length..<file.size)
                 } catch (error: MalformedException) {
                     throw MalformedException("the tensor '${name.take(80)}': ${error.message}")
                 }
             }
-            return Safetensors(tensors, header[METADATA]?.let { decodeJson<Map<String, String>?>(it) }.orEmpty())
+            return places to header[METADATA]?.let { decodeJson<Map<String, String>?>(it) }.orEmpty()
         }
     }
 }

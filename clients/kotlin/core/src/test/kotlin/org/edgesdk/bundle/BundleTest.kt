@@ -1,12 +1,14 @@
 package org.edgesdk.bundle
 
 import org.edgesdk.BundleException
+import org.edgesdk.engine.FrozenTensors
 import org.edgesdk.testing.bundleAt
 import org.edgesdk.testing.bundleOf
 import org.edgesdk.testing.fileOf
 import org.edgesdk.testing.filesOf
 import org.edgesdk.testing.flag
 import org.edgesdk.testing.obj
+import org.edgesdk.testing.startingWeights
 import org.edgesdk.testing.text
 import org.edgesdk.testing.vectorFile
 import org.edgesdk.testing.vectorSigners
@@ -53,14 +55,19 @@ class BundleTest {
         val files = filesOf("normed")
         val lean = Bundle.open(zipOf(files - Bundle.WEIGHTS - Bundle.FROZEN), vectorSigners)
         assertEquals(setOf(Bundle.WEIGHTS, Bundle.FROZEN), lean.lacking.keys)
-        assertFailsWith<BundleException> { lean.frozen }
+        assertFailsWith<BundleException> { FrozenTensors(lean) }
         assertFailsWith<BundleException> { lean.attach(Bundle.FROZEN, fileOf(files.getValue(Bundle.WEIGHTS))) }
 
         for (name in lean.lacking.keys) lean.attach(name, fileOf(files.getValue(name)))
         val whole = bundleAt("bundles/normed.edge")
         assertEquals(emptyMap(), lean.lacking)
-        assertEquals(whole.frozen + whole.startingWeights, lean.frozen + lean.startingWeights)
-        assertTrue(whole.frozen.values.all { it.buffer.isDirect && it.buffer.isReadOnly })
+        assertEquals(whole.startingWeights, lean.startingWeights)
+        val (ours, theirs) = listOf(lean, whole).map(::FrozenTensors)
+        for (name in theirs.places.keys) {
+            val first = ours[name]
+            ours.release()
+            assertTrue(ours[name] !== first && ours[name] == theirs[name] && ours[name].buffer.isReadOnly)
+        }
     }
 
     @Test

@@ -16,6 +16,8 @@ import org.edgesdk.HostException
 import org.edgesdk.PrivacyException
 import org.edgesdk.PrivacyPolicy
 import org.edgesdk.RefusedException
+import org.edgesdk.Resource
+import org.edgesdk.ResourceException
 import org.edgesdk.Stop
 import org.edgesdk.StorageException
 import org.edgesdk.protocol.Cause
@@ -141,6 +143,30 @@ internal class JobLoopTest : MockHost() {
         device.attributes = mapOf("locale" to "en-GB")
         assertEquals(Stop.Finished(), device.train())
         assertEquals(emptyMap(), device.status.value.whyIdle)
+    }
+
+    @Test
+    fun `a job that needs more memory than is free is refused before its weights, and the host hears why`() = test {
+        serve("linear", keys = """{"memory": 900000000000}""")
+        val refusal = assertFailsWith<ResourceException> { open().apply { freeMemory = { 1000 } }.train() }
+        assertEquals(Resource.MEMORY to 900_000_000_000, refusal.resource to refusal.needed)
+        assertEquals(1, seen("blobs").size)
+        assertEquals("too_little_memory", seen("stand-by").single().url.pathSegments.last())
+        val roomy = DeviceOptions(maxMemory = refusal.needed, maxDisk = 100)
+        assertEquals(Resource.DISK, assertFailsWith<ResourceException> { open(options = roomy).train() }.resource)
+        assertEquals(Stop.Finished(), open(options = DeviceOptions(maxMemory = refusal.needed, threads = 2)).train())
+    }
+
+    @Test
+    fun `memory is what is free and held, within the limit of every control group above the process`() {
+        val files = mapOf(
+            "proc/self/status" to "RssAnon:\t 300 kB\n",
+            "proc/self/cgroup" to "0::/slice/app\n",
+            "sys/fs/cgroup/slice/app/memory.max" to "max\n",
+            "sys/fs/cgroup/slice/memory.max" to "500000\n",
+        )
+        for ((name, text) in files) folder.resolve(name).apply { parentFile.mkdirs() }.writeText(text)
+        assertEquals(listOf(307_201L, 500_000L), listOf(1L, 900_000L).map { usableMemory(it, folder) })
     }
 
     @Test

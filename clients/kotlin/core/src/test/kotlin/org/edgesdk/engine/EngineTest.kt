@@ -20,6 +20,7 @@ import org.edgesdk.testing.flag
 import org.edgesdk.testing.int
 import org.edgesdk.testing.obj
 import org.edgesdk.testing.repository
+import org.edgesdk.testing.startingWeights
 import org.edgesdk.testing.tensor
 import org.edgesdk.testing.text
 import org.edgesdk.testing.toBatch

@@ -29,6 +29,7 @@ import org.edgesdk.testing.asExamples
 import org.edgesdk.testing.assertClose
 import org.edgesdk.testing.bundleOf
 import org.edgesdk.testing.fileOf
+import org.edgesdk.testing.startingWeights
 import java.lang.management.BufferPoolMXBean
 import java.lang.management.ManagementFactory
 import kotlin.math.exp

@@ -15,7 +15,6 @@ import org.edgesdk.ConfigException
 import org.edgesdk.EdgeException
 import org.edgesdk.HostException
 import org.edgesdk.RefusedException
-import org.edgesdk.StorageException
 import org.edgesdk.testing.double
 import org.edgesdk.testing.int
 import org.edgesdk.testing.text
@@ -65,7 +64,6 @@ internal class HostClientTest : LoopbackHost() {
             assertNull(headers["User-Agent"])
             assertContentEquals(content, body?.toByteArray())
         }
-        assertFailsWith<StorageException> { binaryBody(folder.resolve("lost")) }
     }
 
     @Test

@@ -13,6 +13,7 @@ import org.edgesdk.Tensor
 import org.edgesdk.bundle.Bundle
 import org.edgesdk.bundle.Signers
 import org.edgesdk.data.Examples
+import org.edgesdk.engine.VersionBuffer
 import org.edgesdk.pipeline.Answer
 import org.edgesdk.pipeline.Pipeline
 import org.edgesdk.privacy.Ledger
@@ -47,6 +48,8 @@ fun zipOf(files: Map<String, ByteArray>): File = fileOf(ByteArray(0)).apply {
 }
 
 internal fun bundleAt(path: String): Bundle = Bundle.open(vectorFile(path), vectorSigners)
+
+internal val Bundle.startingWeights: Map<String, Tensor> get() = startingWeights { VersionBuffer().read(it, it.size) }
 
 /** Returns one of the vectors' bundles with some [keys] of its manifest and some [files] replaced, signed again. */
 internal fun bundleOf(name: String, keys: String = "{}", files: Map<String, ByteArray> = emptyMap()): Bundle {
