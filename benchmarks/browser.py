@@ -3,9 +3,9 @@
 Both run the same bundle on the same batch, on one thread, and take turns. It needs `chromium` on the PATH, and
 `npm ci` in clients/web.
 
-A step's figure is its thread's processor time, as the median of five turns. Start-up is the wall time to verify the bundle, load both programs and pass the
-self-test, without fetching or compiling the runtime. The browser is slower because WebAssembly's vectors hold 4 floats
-where AVX-512's hold 16, and because each step copies the weights into the runtime's memory and out again.
+A step's figure is its thread's processor time, as the median of five turns. Start-up is the wall time to verify the
+bundle, load both programs and pass the self-test, without fetching or compiling the runtime. The browser is slower
+mostly because WebAssembly's vectors hold 4 floats where AVX-512's hold 16, and have no fused multiply and add.
 """
 
 import math
@@ -54,7 +54,7 @@ def build(name, folder):
 
 
 def step_times(train, clock):
-    """Yield a step's time in each of endless turns, which are all as long as a warm-up has found that they should be."""
+    """Yield a step's time in each of endless turns, after a warm-up that finds how many steps make a turn."""
     began, steps = clock(), 0
     while (elapsed := clock() - began) < SECONDS_TO_WARM_UP:
         train(steps + 1)

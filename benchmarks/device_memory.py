@@ -3,7 +3,7 @@
 Run `make kotlin` first. Each device is its own command, with no flags, and trains one bundle for a real host. A peak is
 the kernel's high-water mark of resident memory, so it includes mapped pages, the download and the self-test.
 
-- `language` trains LoRA of rank 8 on SmolLM2-135M in int8, with batches of 2 by 128 tokens, under a budget of 400 MB. It
+- `language` trains LoRA of rank 8 on SmolLM2-135M in int8, on 2 by 128 tokens, under a budget of 400 MB. It
   needs that model in Hugging Face's cache. A second argument names a bundle of that job, in place of packaging it.
 - `weights` trains two widths of one network under SGD, and gives the memory for each further MB of trained weights.
 """
@@ -34,7 +34,7 @@ ROUNDS, STEPS = 2, 2
 
 
 def run_device(name: str, bundle: Path, rows: Tensors, rounds: int) -> tuple[float, float, Tensors]:
-    """Return a device's peak in MB and its processor's seconds, as they stand at its last upload, and its first update."""
+    """Return a device's peak in MB and its processor time, both at its last upload, and its first update."""
     facts, updates = [], []
 
     def watch(request):
@@ -89,16 +89,13 @@ def language(folder: Path, given: str | None = None) -> None:
     bundle = Path(shutil.copy(given, folder)) if given else language_bundle(folder / "language.edge")
     manifest, ids = Bundle(bundle).manifest, np.random.default_rng(0).integers(1000, size=(2 * STEPS, TOKENS))
     print(f"The bundle has {len(manifest.train.stages)} stages, and says that it needs {manifest.memory / 1e6:.0f} MB.")
-    updates = []
+    rows, updates = dict.fromkeys([*manifest.features, *manifest.labels], ids), []
     for name in COMMANDS:
-        peak, seconds, update = run_device(
-            name, bundle, dict.fromkeys([*manifest.features, *manifest.labels], ids), ROUNDS
-        )
+        peak, seconds, update = run_device(name, bundle, rows, ROUNDS)
         updates.append(np.concatenate([update[key].ravel() for key in sorted(update)]))
         print(f"{name}: a peak of {peak:.0f} MB, in {seconds:.0f} s of processor time", flush=True)
-    print(
-        f"Their updates differ by {np.linalg.norm(np.subtract(*updates)) / np.linalg.norm(updates[1]):.1e} of the norm."
-    )
+    difference = np.linalg.norm(np.subtract(*updates)) / np.linalg.norm(updates[1])
+    print(f"Their updates differ by {difference:.1e} of the norm.")
 
 
 def weights(folder: Path) -> None:
@@ -117,9 +114,7 @@ def weights(folder: Path) -> None:
             found.append(run_device(name, bundle, rows, ROUNDS + 1)[0])
     for name, (small, large) in peaks.items():
         slope = (large - small) / (sizes[1] - sizes[0])
-        print(
-            f"{name}: {small:.0f} MB for {sizes[0]:.0f} MB, {large:.0f} MB for {sizes[1]:.0f} MB; {slope:.1f} for each"
-        )
+        print(f"{name}: peaks of {small:.0f} and {large:.0f} MB, which is {slope:.1f} MB for each MB of weights")
 
 
 if __name__ == "__main__":

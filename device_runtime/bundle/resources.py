@@ -8,6 +8,8 @@ from pydantic import BeforeValidator, Field
 from device_runtime.schema import Count, Schema
 
 MAX_THREADS = 64
+RUNTIME_BYTES = 150_000_000
+"""The part of a bundle's `memory` that a device takes before it opens one. Kotlin's, on the JVM, takes the most."""
 
 _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _SIZE = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]{1,15})?)\s*([a-z]*)\s*")

@@ -6,10 +6,14 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from device_runtime.bundle.manifest import Manifest
+from device_runtime.bundle.resources import RUNTIME_BYTES
 from device_runtime.client.cache import BlobCache
 from device_runtime.errors import ResourceError
 from device_runtime.machine import usable_memory
 from device_runtime.protocol.messages import BundleParts
+
+_PYTHON_BYTES = 90_000_000
+"""What this device takes before it opens a bundle, which is less than a bundle allows for."""
 
 
 class Allowance(NamedTuple):
@@ -23,7 +27,8 @@ def require_room(manifest: Manifest, parts: BundleParts, cache: BlobCache, allow
     """Raise ResourceError unless the job fits. Downloads that no job is using are evicted if that makes it fit."""
     weights = (spec for spec in manifest.weights if spec.is_downloaded)
     twice = 2 * sum(math.prod(spec.shape) * np.dtype(spec.dtype).itemsize for spec in weights)  # Before and after.
-    _require("memory", manifest.memory or twice, allowance.memory, usable_memory())
+    memory = manifest.memory - RUNTIME_BYTES + _PYTHON_BYTES if manifest.memory else twice
+    _require("memory", memory, allowance.memory, usable_memory())
 
     needed = twice + sum(blob.size for blob in (parts.bundle, *parts.detached))
     free, own, spare = cache.space(parts.hashes)

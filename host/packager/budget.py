@@ -14,6 +14,7 @@ import numpy as np
 
 from device_runtime.bundle.archive import MAX_FILES, Bundle
 from device_runtime.bundle.manifest import Manifest, Slot
+from device_runtime.bundle.resources import RUNTIME_BYTES
 from device_runtime.metrics.metric import BUILT_IN
 from device_runtime.metrics.scorecard import columns_for
 from exporters.errors import CompileError
@@ -26,8 +27,6 @@ from host.packager.spec import Analysis, BundleSpec
 
 logger = logging.getLogger(__name__)
 
-RUNTIME_BYTES = 150_000_000
-"""The room for a device before it opens a bundle. The Kotlin one on a Java virtual machine needs the most."""
 DATA_BYTES = 10_000_000
 """The room for a device's examples."""
 MAX_PREDICTED_BYTES = 4_000_000

@@ -52,7 +52,7 @@ def _damaged(whole, files):
         "an unlisted file": zipped(files | {"notes.txt": b""}),
         "a repeated file": zipped(files, again="weights.safetensors"),
         "a signed file in a folder": zipped(_signed(files | {"notes/a.txt": b""})),
-        "65 signed files": zipped(_signed(files | {str(number): b"" for number in range(65 - len(files))})),
+        "1025 signed files": zipped(_signed(files | {str(number): b"" for number in range(1025 - len(files))})),
         "cut short": whole[: len(whole) // 2],
     }
 

@@ -1,5 +1,6 @@
 """The small jobs whose bundles the vectors hold."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 
@@ -10,6 +11,7 @@ from torch import nn
 from device_runtime.privacy.modes import guarantee_of
 from device_runtime.specs import Feature
 from host.packager import BundleSpec, ObservedLabel, package
+from tests.support.staging import always_cut
 from tests.vectors.notation import FOLDER
 
 KEY = Ed25519PrivateKey.from_private_bytes(bytes(range(32)))
@@ -75,6 +77,37 @@ class Tagger(nn.Module):
 class Strided(nn.Conv1d):
     def forward(self, x):
         return super().forward(nn.functional.dropout(x, 0.25, self.training).transpose(1, 2))
+
+
+class Narrow(nn.Module):
+    """A frozen table and matrix that are large enough to be rounded, and a buffer of each small integer type."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.frozen = nn.Embedding(32, 32).requires_grad_(False), nn.Linear(32, 33).requires_grad_(False)
+        self.gain = nn.Parameter(torch.ones(32))
+        for name, low, high in ("int8", -128, 128), ("uint8", 0, 256), ("int16", -999, 999):
+            self.register_buffer(name, torch.randint(low, high, (33, 32), dtype=getattr(torch, name)))
+
+    def forward(self, x):
+        mixing = (self.int8.float() + self.uint8.float() + self.int16.float()) / 999
+        return self.frozen(self.table(x).mean(1) * self.gain) @ mixing
+
+
+class Tower(nn.Module):
+    """Frozen blocks that are all alike, each with a trained gain, between a table and its own transpose."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(64, 32).requires_grad_(False)
+        self.blocks = nn.ModuleList(nn.Linear(32, 32).requires_grad_(False) for _ in range(6))
+        self.gains = nn.ParameterList(torch.ones(32) for _ in self.blocks)
+
+    def forward(self, x):
+        hidden = self.table(x)
+        for block, gain in zip(self.blocks, self.gains, strict=True):
+            hidden = hidden + torch.tanh(block(hidden * gain))
+        return hidden.mean(1) @ self.table.weight.T / 8
 
 
 def _linear():
@@ -156,6 +189,21 @@ def _strided():
     return BundleSpec(Strided(2, 3, 3, stride=2), config(batch_size=3), features, labels={}, objective=objective)
 
 
+def _narrow():
+    """Weights in int4, a table in int8, and buffers of small integers."""
+    return BundleSpec(Narrow(), config(batch_size=3), {"x": Feature(shape=(2,), dtype="int64")}, frozen_dtype="int4")
+
+
+def _half():
+    return replace(_narrow(), frozen_dtype="float16")
+
+
+def _cut():
+    """Weights in int8, and programs that are cut into stages, of which several have one file."""
+    features = {"x": Feature(shape=(4,), dtype="int64")}
+    return BundleSpec(Tower(), config(batch_size=4, shuffle=False), features, frozen_dtype="int8")
+
+
 def _private():
     mechanism = component("Filter.DP", "dp", clip_norm=CLIP_NORM, noise_multiplier=SILENT, releases=2)
     train = config(mechanism, component("Handler.StatsKeeper", "stats"), batch_size=4, shuffle=False)
@@ -200,6 +248,9 @@ JOBS = {
         _masked,
         _sequences,
         _strided,
+        _narrow,
+        _half,
+        _cut,
         _private,
         _local,
         _central,
@@ -217,5 +268,6 @@ def package_into(folder, name):
     """The job's model in PyTorch, and its bundle."""
     torch.manual_seed(0)
     blueprint = (JOBS | OPTIONAL_JOBS)[name]()
-    engines = ("onnx",) if name == "linear" else ("onnx", "executorch")  # The altered bundles copy this one.
-    return blueprint.model, package(blueprint, folder / f"{name}.edge", engines, KEY)
+    engines = ("onnx",) if name in ("linear", "cut") else ("onnx", "executorch")  # These would be too large.
+    with always_cut() if name == "cut" else nullcontext():
+        return blueprint.model, package(blueprint, folder / f"{name}.edge", engines, KEY)

@@ -32,7 +32,7 @@ test.each([
   ["one file more", zipSync({ ...files, extra: strToU8("x") }), "differ from its manifest in extra"],
   ["one file fewer", zipSync(fewer), "it has no train.pte"],
   ["a path for a name", zipSync({ ...files, "../x": strToU8("x") }), "unsafe name"],
-  ["too many files", zipSync(Object.fromEntries(Array.from({ length: 65 }, (_, n) => [n, toJson(n)]))), "64 files"],
+  ["too many files", zipSync(Object.fromEntries(Array.from({ length: 1025 }, (_, n) => [n, toJson(n)]))), "1024 files"],
   ["its end cut off", golden.bytes.subarray(0, 9000), "not a whole bundle"],
   ["nothing in it", new Uint8Array(), "not a whole bundle"],
 ])("a bundle with %s is refused", async (_, bytes, reason) => {

@@ -197,13 +197,13 @@ def test_an_answer_to_a_job_that_is_over_is_dropped(app, relay, device_at, state
 
 
 def test_a_job_that_is_too_large_is_skipped_and_its_operator_hears_why(app, relay, device_at):
-    large, device = app.submit("large"), device_at(relay.link, max_memory="1MB")
+    large, device = app.submit("large"), device_at(relay.link, max_disk="1MB")
     finish(app, app.submit("plain"), device)
-    assert "needs 2 MB of memory, and this device is allowed 1 MB" in device.why_idle
+    assert "MB of disk, and this device is allowed 1 MB" in device.why_idle
     assert [request.kind for request in relay.requests if large in request.path][:3] == ["enrol", "blob", "stand-by"]
     assert max(relay.downloads) < 100_000
     status = app.host.job(large).json
-    assert status["standing_by"] == {"too_little_memory": 1} and "device.max_memory" in status["hindrance"]["reason"]
+    assert status["standing_by"] == {"too_little_disk": 1} and "no room on its disk" in status["hindrance"]["reason"]
 
 
 def test_a_job_that_was_skipped_is_tried_again_with_the_answer_that_it_kept(app, relay, device_at, monkeypatch):

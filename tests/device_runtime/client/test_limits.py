@@ -1,8 +1,9 @@
-"""The threads on which a real device trains."""
+"""The threads on which a real device trains, and the memory that it needs."""
 
 import pytest
 
-from device_runtime import EdgeError
+from device_runtime import EdgeError, ResourceError
+from device_runtime.client import room
 from device_runtime.engines import compiled, onnx
 from tests.support.fleets import write_job
 from tests.support.hosting import copies, hosting
@@ -23,6 +24,16 @@ def test_the_job_chooses_unless_the_app_does_and_the_cores_are_the_limit(tmp_pat
             used = set()
             assert device_at(job.link, threads=asked).run().updates == 1
             assert used - {1} == {expected}  # The host, which is in this process, has one.
+
+
+@pytest.mark.slow
+def test_too_little_memory_is_refused_before_the_weights_unless_the_app_knows_better(relay, device_at, monkeypatch):
+    monkeypatch.setattr(room, "usable_memory", lambda: 50_000_000)
+    with pytest.raises(ResourceError, match=r"needs 1\d\d MB of memory, and this device has 50 MB"):
+        device_at(relay.link).step()
+    assert [request.kind for request in relay.requests] == ["enrol", "blob", "stand-by"]
+    assert relay.requests[-1].path.endswith("too_little_memory")
+    assert device_at(relay.link, max_memory="128MB").step().status == "reported"
 
 
 @pytest.mark.parametrize("option", [{"threads": 0}, {"max_memory": 400}, {"max_disk": "plenty"}])
