@@ -301,6 +301,8 @@ def narrow(x: Value, axis: int, start: int, length: int, step: int = 1) -> Value
         return expand(source if source.shape[axis] == 1 else narrow(source, axis, start, length, step), shape)
     if _widens_apart(x, axis):
         return widen(*(narrow(part, axis, start, length, step) for part in x.args), dtype=x.dtype)
+    if x.op == "pad" and x.args[0].shape == shape and (start, step) == (x.attrs["widths"][axis][0], 1):
+        return x.args[0]
     if x.op == "narrow" and x.attrs["axis"] == axis:
         return narrow(x.args[0], axis, x.attrs["start"] + start * x.attrs["step"], length, step * x.attrs["step"])
     return Value("narrow", (x,), shape, x.dtype, {"axis": axis, "start": start, "step": step})

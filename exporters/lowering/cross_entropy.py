@@ -65,7 +65,7 @@ def _gather_under_permute(node: Value) -> Value | None:
 
 
 class _OneHot(NamedTuple):
-    """Zeros, but for `weight` at `index` along `axis`. Both have the whole tensor's shape, but for 1 along that axis."""
+    """Zeros, but for `weight` at `index` along `axis`. Both have the tensor's shape, with that axis of size 1."""
 
     index: Value
     weight: Value

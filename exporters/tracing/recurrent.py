@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from exporters.ir import Value
 from exporters.ir.loops import Step
 from exporters.torch_internals import pack_padded_kernel, pad_packed_kernel
 from exporters.tracing.cells import CELLS, Cell, Tensors
@@ -21,8 +22,8 @@ from exporters.tracing.lengths import is_symbolic
 from exporters.tracing.recorder import Recorder
 from exporters.tracing.stand_ins import layers_running, replacing
 
-MAX_UNROLLED = 16
-"""A sequence of a fixed length up to this is unrolled. At 8 steps that is as quick as a loop, and at 40 slower."""
+MAX_UNROLLED = 8
+"""A sequence of a fixed length up to this is unrolled. At 12 steps a loop is already the quicker."""
 
 _KERNELS: dict[str, Any] = {
     "LSTM": torch.lstm,
@@ -194,8 +195,7 @@ class _Layer(NamedTuple):
 
     def step_back(self, weights: _Weights, of_new: Tensors, slices: Tensors) -> tuple[Tensors, Tensors]:
         """Return the gradient of the state before a step, and those of the state's shares and the new hidden state."""
-        of_output, *slopes = slices
-        of_new, passed = [of_new[0] + of_output, *of_new[1:]], [list[Tensor]() for _ in of_new]
+        slopes, passed = list(slices), [list[Tensor]() for _ in of_new]
         if self.masks:
             is_real = slopes.pop()
             whole, of_new = of_new, [each * is_real for each in of_new]
@@ -217,18 +217,32 @@ class _Loop(torch.autograd.Function):
         end, (outputs, *ctx.stacks) = recorder.loop(step, start, sequences, reverse=layer.reverse)
         ctx.recorder, ctx.layer = recorder, layer
         ctx.save_for_backward(*arguments)
+        ctx.set_materialize_grads(False)
         return outputs, *end
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         layer, saved = ctx.layer, ctx.saved_tensors
+        (x, weights, start), (before, wide, *kept) = _parted(saved), ctx.stacks
+        grads = [
+            torch.zeros_like(like) if grad is None else grad for grad, like in zip(given, [before, *start], strict=True)
+        ]
         if torch.is_grad_enabled():  # A gradient that is itself differentiated needs each step on autograd's tape.
             wanted = [each for each in saved if each is not None and each.requires_grad]
             found = iter(torch.autograd.grad(layer.unrolled(*saved), wanted, grads, create_graph=True))
             return None, None, *(next(found) if each is not None and each.requires_grad else None for each in saved)
-        (x, weights, _), (before, wide, *kept) = _parted(saved), ctx.stacks
-        step, sequences = partial(layer.step_back, weights), [grads[0], *layer.cell.slopes(kept), *layer.masks]
-        of_start, (of_state, of_hidden) = ctx.recorder.loop(step, grads[1:], sequences, reverse=not layer.reverse)
+
+        of_outputs, of_end = given[0], grads[1:]
+        if of_outputs is not None and not layer.reverse and _is_zero_until_last(ctx.recorder.value(of_outputs)):
+            of_outputs, of_end = None, [of_end[0] + of_outputs[-1], *of_end[1:]]
+
+        def step(of_new: Tensors, slices: Tensors) -> tuple[Tensors, Tensors]:
+            if of_outputs is not None:
+                of_new, slices = [of_new[0] + slices[-1], *of_new[1:]], slices[:-1]
+            return layer.step_back(weights, of_new, slices)
+
+        sequences = [*layer.cell.slopes(kept), *layer.masks, *([] if of_outputs is None else [of_outputs])]
+        of_start, (of_state, of_hidden) = ctx.recorder.loop(step, of_end, sequences, reverse=not layer.reverse)
         of_input = layer.cell.of_input_shares(of_state, of_hidden, kept)
         of_weights = _Weights(
             _of_matrix(of_input, x),
@@ -237,6 +251,12 @@ class _Loop(torch.autograd.Function):
             None if weights.projection is None else _of_matrix(of_hidden, wide),
         )
         return None, None, of_input @ weights.input, *of_weights, *of_start
+
+
+def _is_zero_until_last(steps: Value) -> bool:
+    """Whether a gradient is that of `outputs[-1]`, which is all that most classifiers read."""
+    source, axis = (steps.args[0], steps.attrs["order"][0]) if steps.op == "permute" else (steps, 0)
+    return source.op == "pad" and source.attrs["fill"] == 0 and source.attrs["widths"][axis] == (steps.shape[0] - 1, 0)
 
 
 def _of_matrix(of_outputs: Tensor, inputs: Tensor) -> Tensor:
