@@ -6,14 +6,14 @@ from exporters import ir
 from exporters.ir import Graph, Value, spatial
 from exporters.ir.batch import is_batched, size_at
 from exporters.ir.value import ELEMENTWISE
-from exporters.lowering import cross_entropy
+from exporters.lowering import cross_entropy, slices
 
 _PASSES_ON = ELEMENTWISE | {"concat", "expand", "narrow", "permute", "reshape"}
 
 
 def simplify(graph: Graph) -> Graph:
     """Apply the rewrites that every back end wants before it lowers convolutions and pools."""
-    return _merge_products(_pool_before_relu(_exact_probabilities(cross_entropy.shorten(graph))))
+    return _merge_products(_pool_before_relu(_exact_probabilities(cross_entropy.shorten(slices.join(graph)))))
 
 
 def _exact_probabilities(graph: Graph) -> Graph:

@@ -6,7 +6,7 @@ Transposes are settled by now, so these rules build nodes directly, where the fu
 from exporters import ir
 from exporters.ir import Graph, Value
 from exporters.ir.batch import size_at
-from exporters.lowering.rewrites import view
+from exporters.lowering.rewrites import under_reshape, view
 
 _TALL, _DEEP = 1024, 256  # Rows of a product, and terms in each of its sums.
 _OUT_OF_CACHE = 1 << 16  # Elements.
@@ -19,6 +19,8 @@ def arrange(graph: Graph, rows: int, *, is_repeated: bool) -> Graph:
         new = node.with_args(args)
         if _is_plain_product(node):
             return _turned_if_tall(new, rows)
+        if node.op == "matmul" and args[0].rank == args[1].rank == 3:
+            return node.with_args(tuple(map(_read_in_place, args)))
         if node.op == "add" and _is_plain_product(args[0]) and len(users[node.args[0]]) == 1:
             return _bias_within(*args, rows) or new
         if node.op == "permute" and is_repeated and _is_plain_product(args[0]):
@@ -36,6 +38,15 @@ def _transposed_apart(x: Value) -> Value:
     """Transpose a matrix as a stack of one, so that the runtime does not merge the transpose into a product."""
     turned = Value("permute", (view(x, (1, *x.shape)),), (1, *x.shape[::-1]), x.dtype, {"order": (0, 2, 1)})
     return view(turned, x.shape[::-1])
+
+
+def _read_in_place(stack: Value) -> Value:
+    """Spell out a transpose of `[step, head, width]`, as attention's keys have, so that the product can absorb it."""
+    turned = under_reshape(stack)
+    if turned.op != "permute" or turned.rank != 2 or turned.shape[1] != stack.shape[2]:
+        return stack
+    source = view(turned.args[0], (stack.shape[2], *stack.shape[:2]))
+    return Value("permute", (source,), stack.shape, stack.dtype, {"order": (1, 2, 0)})
 
 
 def _turned_if_tall(product: Value, rows: int) -> Value:
