@@ -43,7 +43,8 @@ def _picked(node: Value) -> Value | None:
     if not x.shape[axis] == math.prod(x.shape[axis:]) == logs.shape[-1]:
         return None
     (scores,) = logs.args
-    top, share = (ir.reduce("max", each, [-1]) for each in (scores, ir.scan("softmax", scores, -1)))
+    best = ir.argmax(scores, -1)
+    top, share = (ir.gather(each, best, -1) for each in (scores, ir.scan("softmax", scores, -1)))
     picked = ir.gather(scores, ir.reshape(index, top.shape), -1)
     return ir.reshape(picked - top + ir.elementwise("log", share), node.shape)
 

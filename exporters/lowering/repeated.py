@@ -7,31 +7,42 @@ where it lies. With few rows that copy costs as much as the arithmetic. So a lar
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from exporters import ir
 from exporters.ir import Graph, Value, loops
 from exporters.ir.batch import size_at
 
 _PANEL = 16  # Columns that a kernel computes at once, wanted or not.
-_PACKING, _TRANSPOSING = 10, 80  # Multiplications in the time that each takes for one element.
+_TRANSPOSING = 80  # Multiplications in the time that it takes for one element.
+_CACHE = 1 << 20  # Elements.
 
 
-def arrange(graph: Graph, rows: int, *, turn_from: int) -> Graph:
-    """Choose each repeated product's form. A loop gets its matrices transposed if they have `turn_from` elements."""
+class Packing(NamedTuple):
+    """How an engine copies a right side into panels."""
+
+    cost: int
+    """Multiplications in the time that it takes for one element."""
+    transposed: bool
+    """Whether it is quicker from the matrix's transpose."""
+
+
+def arrange(graph: Graph, rows: int, *, small: Packing, large: Packing) -> Graph:
+    """Choose each repeated product's form. The packing is `large` in a loop whose matrices do not fit in the cache."""
 
     def visit(node: Value, args: tuple[Value, ...]) -> Value:
-        return _arranged(node.with_args(args), rows, turn_from) if node.op == "loop" else node.with_args(args)
+        return _arranged(node.with_args(args), rows, small, large) if node.op == "loop" else node.with_args(args)
 
     return graph.map(visit)
 
 
-def _arranged(loop: Value, rows: int, turn_from: int) -> Value:
+def _arranged(loop: Value, rows: int, small: Packing, large: Packing) -> Value:
     body = loop.attrs["body"]
     outside = set(loops.parts_of(loop, body.inputs).outside)
     products = {node for node in body.nodes() if node.op == "matmul" and node.rank == 2 and node.args[1] in outside}
-    swapped = {node for node in products if _is_quicker_swapped(node, rows)}
-    is_large = sum(node.args[1].size for node in products) >= turn_from
-    matrices = (node.args[1] for node in (products if is_large else swapped))
+    packing = large if sum(node.args[1].size for node in products) > _CACHE else small
+    swapped = {node for node in products if _is_quicker_swapped(node, rows, packing)}
+    matrices = (node.args[1] for node in (products if packing.transposed else swapped))
     turned = {matrix: replace(matrix, shape=matrix.shape[::-1]) for matrix in matrices}
 
     def visit(node: Value, args: tuple[Value, ...]) -> Value:
@@ -45,6 +56,7 @@ def _arranged(loop: Value, rows: int, turn_from: int) -> Value:
     return replace(loop, args=args, attrs=loop.attrs | {"body": body})
 
 
-def _is_quicker_swapped(product: Value, rows: int) -> bool:
+def _is_quicker_swapped(product: Value, rows: int, packing: Packing) -> bool:
     count, depth = (size_at(size, rows) for size in product.args[0].shape)
-    return math.ceil(count / _PANEL) * _PANEL * depth + count * _TRANSPOSING < (count + _PACKING) * depth
+    swapped = math.ceil(count / _PANEL) * _PANEL * depth + count * _TRANSPOSING
+    return count > 1 and swapped < (count + packing.cost) * depth  # A single row needs no panels.

@@ -49,10 +49,17 @@ def _sum(node: Value) -> Value | None:
     earlier, last = node.args
     if joined := _joined(earlier, last):
         return joined
-    for term, other in (earlier.args, earlier.args[::-1]) if earlier.op == "add" else ():
+    terms = _terms(earlier)
+    for term, other in zip(terms, reversed(terms), strict=True):
         if joined := _joined(term, last):
             return other + joined
     return None
+
+
+def _terms(x: Value) -> list[Value]:
+    if x.op == "permute":
+        return [ir.permute(each, x.attrs["order"]) for each in _terms(x.args[0])]
+    return list(x.args) if x.op == "add" else []
 
 
 def _joined(a: Value, b: Value) -> Value | None:

@@ -19,6 +19,7 @@ from exporters.lowering import cross_entropy, repeated, rewrites, widening
 __all__ = ["SUFFIX", "emit", "read_operators"]
 
 SUFFIX = ".pte"
+_PACKING = {"small": repeated.Packing(10, transposed=False), "large": repeated.Packing(10, transposed=True)}
 
 
 def emit(graph: Graph, max_batch: int, metadata: Mapping[str, str] = {}) -> bytes:
@@ -28,7 +29,7 @@ def emit(graph: Graph, max_batch: int, metadata: Mapping[str, str] = {}) -> byte
 
 def _lower(graph: Graph, max_batch: int, *, is_body: bool = False) -> Graph:
     graph = widening.spell_out(graph)
-    graph = repeated.arrange(graph, max_batch, turn_from=products.OUT_OF_CACHE)
+    graph = repeated.arrange(graph, max_batch, **_PACKING)
     graph = rewrites.simplify(loops.with_bodies(graph, lambda body: _lower(body, max_batch, is_body=True)))
     graph = convolution.lower(products.pack_filters(cross_entropy.without_log_softmax(graph)), max_batch)
     graph = products.arrange(rewrites.scale_before_product(graph, max_batch), max_batch, is_repeated=is_body)

@@ -21,9 +21,6 @@ from exporters.ir.batch import size_at
 from exporters.ir.spatial import Window
 from exporters.lowering.rewrites import under_reshape
 
-OUT_OF_CACHE = 1 << 20
-"""A right side of this many elements is copied sooner if it is given transposed, and a smaller one if it is not."""
-
 _PANEL = 8  # Columns that a phone's kernel computes at once, wanted or not.
 _PRODUCTS_PER_COPY = 24  # Multiplications in the time that it takes to move one element.
 _MANY_USES = 4

@@ -11,6 +11,7 @@ from exporters.ir import Graph, loops
 from exporters.lowering import convolutions, im2col, repeated, rewrites
 
 SUFFIX = ".onnx"
+_PACKING = {"small": repeated.Packing(10, transposed=True), "large": repeated.Packing(20, transposed=True)}
 
 
 def emit(graph: Graph, max_batch: int) -> bytes:
@@ -18,7 +19,7 @@ def emit(graph: Graph, max_batch: int) -> bytes:
 
 
 def _lower(graph: Graph, max_batch: int, *, is_body: bool = False) -> Graph:
-    graph = repeated.arrange(graph, max_batch, turn_from=0)  # `Gemm` packs a transposed matrix sooner, at any size.
+    graph = repeated.arrange(graph, max_batch, **_PACKING)
     graph = rewrites.simplify(loops.with_bodies(graph, lambda body: _lower(body, max_batch, is_body=True)))
     graph = convolutions.prepare(graph, max_batch)
     graph = graph.rewrite(im2col.RULES | choose_kernels(graph, max_batch))

@@ -43,3 +43,6 @@ def test_weighted_classes_and_scores_whose_probability_underflows(engine):
     expected = F.cross_entropy(scores.requires_grad_(), labels, weights)
     np.testing.assert_allclose(given[0], expected.item(), rtol=1e-6)
     np.testing.assert_allclose(given[1], torch.autograd.grad(expected, scores)[0], atol=1e-6)
+
+    diverged = scores.detach().index_fill(1, torch.tensor(9), torch.nan)
+    assert not np.isfinite(run_graph(graph, engine, diverged.numpy(), labels.numpy())[0])
