@@ -23,6 +23,19 @@ These alternatives were measured on ONNX Runtime, and are not used:
 - Pooling with the channels last changes nothing, and nor does making the update an `Add` of its own.
 - Binding the input and output buffers takes up to 8% off the smallest model and nothing off `emnist`, and the next step
   would overwrite the outputs.
+
+In `lstm` about half of the step is products, and the rest is some 18 small operations for each step of the sequence.
+Both engines copy the recurrent matrix into panels at every step, since only a constant is packed once. That decides how
+an LSTM compares with PyTorch's fused one: it loses if it is very narrow, or if its batch fills the panels badly, as 10
+rows do. In `keyboard` three quarters of the step are products. These alternatives were measured, and are not used:
+
+- ONNX Runtime's `LSTM` takes a fifth off the forward pass, but keeps no gates, and finding them again costs more.
+- All gates in one product must be split afterwards, and take up to 6% longer than a product for each. Taking the
+  input's share within the loop gains nothing either.
+- Finding the gradient's coefficients within either loop takes 4% to 25% longer than finding them between the loops.
+- A bias's gradient as one more column of its matrix's gradient is slower than a sum.
+- Cutting the recurrent matrix into blocks that fit the cache takes under a tenth off the forward product on ExecuTorch.
+- `LayerNormalization` would take 1.5% off `transformer`, which does not pay for another operator on every device.
 """
 
 import argparse

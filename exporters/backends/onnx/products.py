@@ -8,7 +8,7 @@ from exporters.ir import Graph, Value
 from exporters.ir.batch import size_at
 from exporters.lowering.rewrites import under_reshape, view
 
-_TALL, _DEEP = 1024, 256  # Rows of a product, and terms in each of its sums.
+_TALL, _THIN, _DEEP = 1024, 16, 256  # Rows of a product, its columns, and terms in each of its sums.
 _OUT_OF_CACHE = 1 << 16  # Elements.
 
 
@@ -53,7 +53,8 @@ def _turned_if_tall(product: Value, rows: int) -> Value:
     """Compute a tall weight's gradient `aᵀ @ b` as `(bᵀ @ a)ᵀ`, since `Gemm` turns `a` anew for each panel of `b`."""
     a, b = product.args
     height, depth, width = (size_at(size, rows) for size in (*a.shape, b.shape[1]))
-    if a.op != "permute" or b.op == "permute" or height < max(_TALL, 2 * width) or depth < _DEEP:
+    is_tall = height >= max(_TALL, 2 * width) or (width <= _THIN and height >= 8 * width)
+    if a.op != "permute" or b.op == "permute" or not is_tall or depth < _DEEP:
         return product
     return _transposed_apart(ir.matmul(_transposed_apart(b), a.args[0]))
 
