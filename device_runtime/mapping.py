@@ -49,9 +49,9 @@ def is_mapped(view: object) -> bool:
 
 
 def release(views: Iterable[object]) -> None:
-    """Give back the pages of each array or memoryview that lies in a mapped file. Anything else is passed over."""
+    """Give back the pages of each array or memoryview in a large mapped file. Anything else is passed over."""
     for view in views:
-        if (file := _file_of(view)) is not None and (array := np.asarray(view)).size:
+        if (file := _file_of(view)) is not None and len(file) > _MAPPED_TOGETHER and (array := np.asarray(view)).size:
             start = array.ctypes.data - _address(file)
             file.release(start, start + array.nbytes)
 

@@ -8,7 +8,7 @@ self-test in place of the whole check, which takes far longer.
 import hashlib
 import logging
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -66,11 +66,11 @@ def bundle_for(
     """
     for engine in engines:
         import_engine(engine)  # A missing library is better named before the model is built.
-    spec, signer = _prepare(job, data, key, run)
+    build, signer = _prepare(job, data, key, run)
     from host.packager import package
 
     with _naming_files(job):
-        return package(spec, _path_for, engines, signer)
+        return package(build(), _path_for, engines, signer)  # Only the packager holds the model, and can free it.
 
 
 def bundle_and_step(job: Job, data: JobData | None, run: Path | None = None) -> tuple[Bundle, "TrainStep"]:
@@ -79,10 +79,11 @@ def bundle_and_step(job: Job, data: JobData | None, run: Path | None = None) -> 
     A model that compiles gets its usual bundle, so that its run can be exported and resumed like any other. One that
     does not gets a bundle without programs.
     """
-    spec, signer = _prepare(job, data, None, run)
+    build, signer = _prepare(job, data, None, run)
     from host.packager import package, package_uncompiled, train_step_of
 
     with _naming_files(job):
+        spec = build()
         try:
             bundle = package(spec, _path_for, ["onnx"], signer)
         except (CompileError, ConfigError) as error:  # If PyTorch has the fault too, the next call raises it.
@@ -94,17 +95,18 @@ def bundle_and_step(job: Job, data: JobData | None, run: Path | None = None) -> 
 
 def _prepare(
     job: Job, data: JobData | None, key: Path | None, run: Path | None
-) -> tuple["BundleSpec", Ed25519PrivateKey]:
-    """Check all that needs no torch, and then run the job's `build`."""
+) -> tuple[Callable[[], "BundleSpec"], Ed25519PrivateKey]:
+    """Check all that needs no torch, and return the function that runs the job's `build`, and the signing key."""
     job, encodings = (job, data.encodings) if data else settle_columns(job, earlier=manifest_of_run(run))
     features, labels = (data.features, data.observed) if data else _declared(job, encodings)
     signer, weights = signing_key(key), job.model.weights
     _review_config(job)
-    from host.packager import BundleSpec, StartingWeights
 
-    with _naming_files(job):
+    def build() -> "BundleSpec":
+        from host.packager import BundleSpec, StartingWeights
+
         model, objective = build_with_objective(job)
-        spec = BundleSpec(
+        return BundleSpec(
             model=model,
             train_config=job.train,
             features=features,
@@ -135,7 +137,8 @@ def _prepare(
             examples=data.sample if data else None,
             seed=job.seed,
         )
-    return spec, signer
+
+    return build, signer
 
 
 def _private_scores(job: Job, manifest: Manifest) -> PrivateScores:

@@ -24,6 +24,7 @@ from device_runtime.engines.interface import NO_PREDICTIONS, Draws, StepOutput
 from device_runtime.engines.self_test import Stream
 from device_runtime.errors import EdgeError, first_line
 from device_runtime.interfaces import Batch, by_name, rows_in
+from device_runtime.mapping import release
 from device_runtime.metrics.metric import summarise
 from device_runtime.specs import Feature, Label
 from device_runtime.tensors import Array, Tensors
@@ -68,10 +69,11 @@ class EagerModel:
     def as_tensors(self, weights: Tensors) -> dict[str, Tensor]:
         """Copy weights into the module's own types. An observer with only its placeholders starts as it was built."""
         network, own = self.step.network, self.step.network.tensors()
-        tensors = {
-            name: torch.tensor(array, dtype=own[name].dtype, device=self.device, requires_grad=own[name].requires_grad)
-            for name, array in weights.items()
-        }
+        tensors = {}
+        for name, array in weights.items():
+            like = own[name]
+            tensors[name] = torch.tensor(array, dtype=like.dtype, device=self.device, requires_grad=like.requires_grad)
+            release([array])
         return tensors | {name: own[name].clone() for name in _layers_holding(tensors, network.placeholders, network)}
 
     def score(self, tensors: dict[str, Tensor], batch: Batch, draws: Draws | None, *, training: bool = True) -> Outcome:
@@ -173,6 +175,8 @@ class EagerTraining:
             }
         self._step.set_gradients(self._tensors, gradients)
         self._optimizer.step()
+        for tensor in self._tensors.values():
+            tensor.grad = None  # It would take memory all through the next backward pass.
 
 
 def as_evaluated(manifest: Manifest | None, predictions: Array, batch: Batch) -> Array:

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import sympy
 import torch
 from torch import Tensor, _decomp, nn
@@ -128,6 +129,23 @@ def write_count(tensor: Tensor) -> int:
 def lazy_clone(tensor: Tensor) -> Tensor:
     """Return a copy that shares its memory until either is written to, so that copying a large model costs little."""
     return tensor._lazy_clone()
+
+
+def array_of(tensor: Tensor) -> np.ndarray:
+    """Return a CPU tensor's values as a read-only array. `numpy()` would first copy memory that a lazy clone shares."""
+    if not (can_share(tensor := tensor.detach()) and tensor.is_contiguous()):
+        return tensor.numpy()
+    held = lazy_clone(tensor)  # The array keeps this, and so its memory, however the tensor is written to later.
+    dtype = torch.empty(0, dtype=tensor.dtype).numpy().dtype
+    interface = {"version": 3, "shape": tuple(held.shape), "typestr": dtype.str, "data": (held.const_data_ptr(), True)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, held=held))
+
+
+def can_share(tensor: Tensor) -> bool:
+    """Whether a tensor fills memory that torch allocated, and to which no NumPy array points, as a lazy clone needs."""
+    if not (tensor.is_cpu and tensor.layout is torch.strided and tensor.numel()):
+        return False
+    return tensor.untyped_storage().resizable() and tensor.untyped_storage().nbytes() == tensor.nbytes
 
 
 def view_base(tensor: Tensor) -> Tensor | None:

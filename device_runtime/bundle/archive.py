@@ -286,10 +286,19 @@ def write_bundle(path: Path, manifest: Manifest, files: Mapping[str, Content], k
             f"the bundle would take {size / 2**30:.1f} GiB, past the limit of {MAX_UNPACKED_BYTES >> 30} GiB; "
             "store the frozen weights in fewer bits, with model.frozen_dtype, or use a smaller model"
         )
-    hashes = {name: _sha256(_parts(content)) for name, content in files.items()}
-    text = _standard_json(manifest.replace(signer=key.public_key().public_bytes_raw().hex(), files=hashes))
+    text = _standard_json(_hashed(manifest, files, key))
     with replacing(path) as file:
         _write_zip(file, {MANIFEST: text, SIGNATURE: key.sign(text), **files}.items())
+
+
+def as_written(manifest: Manifest, files: Mapping[str, Content], key: Ed25519PrivateKey) -> Manifest:
+    """Return the manifest that the bundle would have, if `write_bundle` wrote it."""
+    return Manifest.model_validate(json.loads(_standard_json(_hashed(manifest, files, key))))
+
+
+def _hashed(manifest: Manifest, files: Mapping[str, Content], key: Ed25519PrivateKey) -> Manifest:
+    hashes = {name: _sha256(_parts(content)) for name, content in files.items()}
+    return manifest.replace(signer=key.public_key().public_bytes_raw().hex(), files=hashes)
 
 
 def _standard_json(manifest: Manifest) -> bytes:

@@ -15,9 +15,10 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, Valid
 from device_runtime.bundle import migration
 from device_runtime.bundle.archive import SELF_TEST, Bundle
 from device_runtime.bundle.manifest import Lengths, Manifest
-from device_runtime.engines.interface import Draws, Model, SplitTrainingRun, Trainable, scorer_of
+from device_runtime.engines.interface import Draws, Model, SplitTrainingRun, StepOutput, Trainable, scorer_of
 from device_runtime.errors import BundleError
 from device_runtime.interfaces import Batch, rows_in, take
+from device_runtime.mapping import release
 from device_runtime.schema import Schema, explain
 from device_runtime.specs import Feature, Label
 from device_runtime.tensors import Array, Tensors
@@ -203,31 +204,39 @@ def score_fault(model: Model) -> str | None:
     if not (trial := read_self_test(model.bundle).score):
         return "its score program has no trial"
     totals = scorer.score(synthetic_evaluation(model.manifest, trial.rows, trial.lengths), trial.rows)
-    wrong = [name for name, fault in _faults(totals, trial).items() if fault]
+    samples = {name: _kept(total, name, trial) for name, total in totals.items()}
+    wrong = [name for name, fault in _faults(samples, trial).items() if fault]
     return f"its totals of {wrong[0]!r:.60} are not the host's" if wrong else None
 
 
-def answer(model: Trainable, source: Bundle, weights: Tensors, trial: Trial) -> Tensors:
-    """Run a trial, and return what it measures: the evaluation, each step's loss, and how far each weight moved."""
+def answer(model: Trainable, source: Bundle, weights: Tensors, trial: Trial, *, evaluates: bool = True) -> Tensors:
+    """Run a trial, and return what it measures: the evaluation, each step's loss, and how far each weight moved.
+
+    If the trial has `expected` answers, each array is only the sample that they hold, so that none is kept whole.
+    """
     batches, draws = trial.batches(source.manifest), Stream(trial.seed + 128)
     if trial.split:
-        return _answer_split(model.train_split(weights, trial.lr, draws), weights, batches)
-    scored = model.evaluate(weights, batches[0], evaluation_draws(source))
-    unmasked = np.where(np.isinf(scored.predictions), 0, scored.predictions)
-    answers = {"predictions": unmasked, "evaluation loss": np.array(scored.loss)}
-    answers |= {
-        f"{SCALAR}{name!r}": np.nan_to_num(np.array(each), True, 0, 0, 0) for name, each in scored.scalars.items()
-    }
+        return _answer_split(model.train_split(weights, trial.lr, draws), weights, batches, trial)
+    answers = _evaluation(model.evaluate(weights, batches[0], evaluation_draws(source)), trial) if evaluates else {}
     run = model.train(weights, trial.lr, draws)
     for number, batch in enumerate(batches, 1):
-        outcome = run.step(batch)
-        answers[f"loss of step {number}"] = np.array(outcome.loss if outcome else np.nan)
+        answers[f"loss of step {number}"] = np.array(getattr(run.step(batch), "loss", np.nan))
         if number % 2 == 0:  # However many batches a job accumulates, the optimizer steps more than once.
             run.flush()
-    return answers | _updates(weights, run.weights())
+    trained = run.weights()
+    del run  # The optimizer's state may be larger than the weights.
+    return answers | _updates(weights, trained, trial)
 
 
-def _answer_split(run: SplitTrainingRun, weights: Tensors, batches: Sequence[Batch]) -> Tensors:
+def _evaluation(scored: StepOutput, trial: Trial) -> Tensors:
+    predictions = _kept(scored.predictions, "predictions", trial)
+    answers = {"predictions": np.where(np.isinf(predictions), 0, predictions), "evaluation loss": np.array(scored.loss)}
+    return answers | {
+        f"{SCALAR}{name!r}": np.nan_to_num(np.array(each), True, 0, 0, 0) for name, each in scored.scalars.items()
+    }
+
+
+def _answer_split(run: SplitTrainingRun, weights: Tensors, batches: Sequence[Batch], trial: Trial) -> Tensors:
     """Run a trial of DP-SGD's programs. The first gradient is measured too, since Adam would hide a wrong scale."""
     answers = {}
     for number, batch in enumerate(batches, 1):
@@ -235,14 +244,26 @@ def _answer_split(run: SplitTrainingRun, weights: Tensors, batches: Sequence[Bat
         outcomes, gradients = zip(*(run.gradient(take(batch, slice(row, row + 1))) for row in rows), strict=True)
         mean = {name: np.asarray(np.mean([each[name] for each in gradients], axis=0)) for name in gradients[0]}
         answers[f"loss of step {number}"] = np.array(np.mean([outcome.loss for outcome in outcomes]))
-        if number == 1:
-            answers |= {f"gradient of {name}": gradient for name, gradient in mean.items()}
+        for name, gradient in mean.items() if number == 1 else ():
+            answers[f"gradient of {name}"] = _kept(gradient, f"gradient of {name}", trial)
         run.descend(mean)
-    return answers | _updates(weights, run.weights())
+    return answers | _updates(weights, run.weights(), trial)
 
 
-def _updates(old: Tensors, new: Tensors) -> Tensors:
-    return {f"update of {name}": tensor.astype(np.float64) - old[name] for name, tensor in new.items()}
+def _updates(old: Tensors, new: Tensors, trial: Trial) -> Tensors:
+    """Return how far each weight moved. Each is taken out of `new`, so that its update can have its memory."""
+    updates = {}
+    for name in [*new]:
+        after, before = (_kept(each, f"update of {name}", trial) for each in (new.pop(name), old[name]))
+        updates[f"update of {name}"] = np.subtract(after, before, dtype=np.result_type(before, np.float32))
+        release([old[name]])
+    return updates
+
+
+def _kept(array: Array, name: str, trial: Trial | ScoreTrial) -> Array:
+    if not trial.expected:
+        return array
+    return sample(array, len(trial.expected[name].sample) if name in trial.expected else 0)
 
 
 def sample(array: Array, count: int) -> Array:
@@ -259,7 +280,7 @@ def disagreement(name: str, given: Array, expected: Array, tolerance: float) -> 
     """Say how `given` differs from `expected`, or return None if rounding explains the difference."""
     if given.shape != expected.shape:
         return f"the shape of the {name} is not PyTorch's"
-    error = root_mean_square(given.astype(np.float64) - expected)
+    error = root_mean_square(np.subtract(given, expected))
     if error <= tolerance:  # This is false for NaN.
         return None
     return f"it is off by {error:.2g} in the {name}, where rounding explains {tolerance:.2g}"
@@ -275,8 +296,8 @@ def lasting_fault(trials: Iterable[Faults]) -> str | None:
     return next(iter(lasting.values())) if lasting else "it has no trial"
 
 
-def _faults(answers: Tensors, trial: Trial | ScoreTrial) -> Faults:
+def _faults(samples: Tensors, trial: Trial | ScoreTrial) -> Faults:
     return {
-        name: disagreement(name, sample(answers.get(name, np.empty(0)), len(e.sample)), np.array(e.sample), e.tolerance)
-        for name, e in trial.expected.items()
+        name: disagreement(name, samples.get(name, np.empty(0)).ravel(), np.array(each.sample), each.tolerance)
+        for name, each in trial.expected.items()
     }

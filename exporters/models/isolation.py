@@ -15,23 +15,20 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from exporters.errors import CompileError
-from exporters.torch_internals import lazy_clone, without_checkpoints, without_compile
+from exporters.torch_internals import can_share, lazy_clone, without_checkpoints, without_compile
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
 
-def copy_module(module: _Module, *, on_write: bool = False) -> _Module:
-    """Copy a module. With `on_write`, a parameter shares its memory with the original until either is written to.
-
-    Sharing needs memory that torch itself allocated, which the parameters of any copy have.
-    """
+def copy_module(module: _Module) -> _Module:
+    """Copy a module. Where it can, a parameter shares its memory with the original until either is written to."""
     # Layers such as weight_norm's hold a computed tensor, which deepcopy refuses; they compute it again when run.
     held = [value for layer in module.modules() for value in vars(layer).values() if isinstance(value, Tensor)]
     copies: dict[int, Any] = {id(tensor): tensor.detach().clone() for tensor in held}
     for buffer in module.buffers():  # deepcopy also refuses the buffers of a lazy layer.
         if isinstance(buffer, nn.UninitializedBuffer):
             copies[id(buffer)] = nn.UninitializedBuffer()
-    for parameter in module.parameters() if on_write else ():
+    for parameter in module.parameters():
         if type(parameter) is nn.Parameter:
             copies[id(parameter)] = copy_on_write(parameter)
     try:
@@ -44,7 +41,7 @@ def copy_module(module: _Module, *, on_write: bool = False) -> _Module:
 
 def copy_on_write(parameter: nn.Parameter) -> nn.Parameter:
     values = parameter.detach()
-    return nn.Parameter(lazy_clone(values) if values.numel() else values.clone(), parameter.requires_grad)
+    return nn.Parameter(lazy_clone(values) if can_share(values) else values.clone(), parameter.requires_grad)
 
 
 def keep_in_eval_mode(layer: nn.Module) -> None:

@@ -103,8 +103,8 @@ class BoundModel:
     """The frozen tensors that a program widens from narrow types. The module has exactly the widened values."""
 
     def copy(self) -> Self:
-        loss = None if self.loss is None else copy_module(self.loss, on_write=True)
-        return replace(self, module=copy_module(self.module, on_write=True), loss=loss)
+        loss = None if self.loss is None else copy_module(self.loss)
+        return replace(self, module=copy_module(self.module), loss=loss)
 
     def roots(self) -> dict[str, nn.Module]:
         """Return the model and any loss, by the prefix of their tensors' names."""

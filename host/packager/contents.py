@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
-from device_runtime import tensors
 from device_runtime.bundle import archive
 from device_runtime.bundle.manifest import Manifest, Program, Slot, SplitStep, Stage
 from device_runtime.bundle.plan import Plan
@@ -21,6 +20,7 @@ from exporters.ir import Value, is_batched
 from exporters.keras.layout import store as store_layers
 from exporters.models.step import BoundModel, TrainStep
 from exporters.staging.planning import Planner
+from exporters.torch_internals import array_of
 from exporters.tracing.quantisation import unhandled_ranges
 from exporters.tracing.recorder import dtype_of
 from exporters.tracing.step import (
@@ -38,7 +38,7 @@ from host.packager.programs import Programs
 from host.packager.spec import Analysis, BundleSpec
 from host.packager.totals import Totals
 
-Files = dict[str, bytes]
+Files = dict[str, archive.Content]
 
 
 def compiled(
@@ -123,8 +123,8 @@ def _describe(
         manifest = manifest.replace(private_scores=spec.private_scores(manifest))
     if manifest.replace(exact_buffers=True).unclipped:  # It asks an ability of devices, so set it only if needed.
         manifest = manifest.replace(exact_buffers=True)
-    files = {archive.TRAIN_CONFIG: json.dumps(spec.train_config, indent=2).encode()}
-    files |= {file: tensors.encode(arrays) for file, arrays in _arrays(network, manifest).items()}
+    files: Files = {archive.TRAIN_CONFIG: json.dumps(spec.train_config, indent=2).encode()}
+    files |= _arrays(network, manifest)
     files |= transforms.store(spec.train_config, spec.components)
     files |= adapters.describe(network, {weight.name for weight in weights if weight.kind != "frozen"})
     return manifest, files | store_layers(analysis.layers)
@@ -145,7 +145,7 @@ def _arrays(network: BoundModel, manifest: Manifest) -> dict[str, Tensors]:
         if weight.stored_as:
             files[file] |= network.stored[weight.name].arrays
             continue
-        files.setdefault(file, {})[weight.name] = own[weight.name].detach().to(getattr(torch, weight.dtype)).numpy()
+        files.setdefault(file, {})[weight.name] = array_of(own[weight.name].to(getattr(torch, weight.dtype)))
     return files
 
 

@@ -25,14 +25,17 @@ _MIXTURES, _MIXED_COLUMNS = 200, 64
 _ROWS, _SEEDS = 64, (0, 1, 2)
 
 
-def suited_step(features: Features, step_for: Callable[[Features], TrainStep], batch_size: int) -> TrainStep:
+def suited_step(
+    features: Features, model: nn.Module, step_for: Callable[[Features], TrainStep], batch_size: int
+) -> TrainStep:
     """Return the step for the features with the first ranges on which PyTorch's loss and gradients are finite.
 
     If there are none, return the step for the `features` as they are, or raise what making it raised.
     """
     rows = max(2, min(batch_size, _ROWS))
+    features, step = _with_unpadded_tokens(features, model, step_for)
     try:
-        step = step_for(features)
+        step = step or step_for(features)
     except CompileError as error:
         # The user's code may itself refuse values, as an embedding does of -1. No range cures any other refusal.
         for candidate in _candidates(features) if error.__cause__ else ():
@@ -49,24 +52,27 @@ def suited_step(features: Features, step_for: Callable[[Features], TrainStep], b
     return step
 
 
-def with_unpadded_tokens(features: Features, model: nn.Module, step_for: Callable[[Features], TrainStep]) -> Features:
+def _with_unpadded_tokens(
+    features: Features, model: nn.Module, step_for: Callable[[Features], TrainStep]
+) -> tuple[Features, TrainStep | None]:
     """Keep the padding's value out of synthetic tokens, if the model packs them by it, as with `(x != 0).sum(1)`.
 
-    Otherwise what it unpacks would be shorter than the batch and its labels, as it is for no real batch.
+    Otherwise what it unpacks would be shorter than the batch and its labels, as it is for no real batch. Beside the
+    features, this returns their step if it had to be made.
     """
     tokens = {name: x for name in _open(features) if (x := features[name]).length and x.dtype == "int64"}
     if not (tokens and any(isinstance(layer, nn.RNNBase) for layer in model.modules())):
-        return features
-    unpacked = set()
+        return features, None
+    unpacked, step = set(), None
 
     def unpack(*args: Any) -> Any:
         unpacked.add(args[-1])  # This is the length of the result.
         return pad_packed_kernel(*args)
 
     with suppress(CompileError), replacing({pad_packed_kernel: unpack}, {}):
-        step_for(features)
+        step = step_for(features)
     if unpacked <= {x.shape[0] for x in features.values() if x.length}:
-        return features
+        return features, step
     words = min((layer.num_embeddings for layer in model.modules() if isinstance(layer, nn.Embedding)), default=2)
 
     def unpadded(x: Feature) -> Feature:
@@ -74,7 +80,7 @@ def with_unpadded_tokens(features: Features, model: nn.Module, step_for: Callabl
         widest = max(range(max(pad + 1, 0), words), range(min(pad, words)), key=len)
         return x.replace(trial_ranges=((widest.start, widest.stop),))
 
-    return {**features, **{name: unpadded(x) for name, x in tokens.items()}}
+    return {**features, **{name: unpadded(x) for name, x in tokens.items()}}, None
 
 
 def with_ranges(features: Features, source: Features) -> dict[str, Feature]:

@@ -19,6 +19,7 @@ from exporters.formats.programs import fault_against
 from exporters.ir import Graph, Value
 from exporters.models.isolation import plain_kernels
 from exporters.models.step import BoundModel, Objective, Outcome, TorchBatch, TrainStep
+from exporters.torch_internals import array_of
 from exporters.tracing.step import Trace, trace_evaluation
 from host.packager import probe
 from host.packager.objectives import ReturnedLoss, UsersObjective
@@ -49,9 +50,9 @@ def stored(step: TrainStep, evaluation: Trace, manifest: Manifest) -> dict[str, 
 def _named_outputs(step: TrainStep, evaluation: Trace, manifest: Manifest) -> tuple[Trace, list[tuple[str, Value]]]:
     """Return the outputs that read no label, with their trace. There are none if the prediction reads one."""
     network = step.network
-    returned = probe.call(network)
+    returned = probe.call(network, rows := probe.few_rows(network))
     leaves, trace, outputs = dict(_leaves(returned)), evaluation, _Outputs()
-    picked = network.pick(returned, probe.ROWS) if network.predicts else None
+    picked = network.pick(returned, rows) if network.predicts else None
     own = next((path for path, tensor in leaves.items() if tensor is picked), None)
     if own is not None:
         outputs[own] = evaluation.graph.outputs[[slot.role for slot in evaluation.outputs].index("prediction")]
@@ -110,7 +111,8 @@ def _traced(step: TrainStep, manifest: Manifest) -> tuple[Trace, _Outputs]:
     trace, paths = trace_evaluation(step), step.objective.paths
     graph = Graph(trace.graph.inputs, trace.graph.outputs[1:])  # The first is the loss, which here is a constant.
     own = step.network.tensors() | dict(step.network.placeholders)
-    weights = {name: tensor.numpy(force=True) for name, tensor in own.items()}
+    weights = {name: array_of(tensor) for name, tensor in own.items()}
+    unset = {name: weights[name] for name in step.network.placeholders}
     parts = {name: array for each in step.network.stored.values() for name, array in each.arrays.items()}
     for rows, end in (2, "min"), (3, "max"):
         lengths = {name: getattr(limits, end) for name, limits in manifest.train.lengths.items()}
@@ -128,7 +130,7 @@ def _traced(step: TrainStep, manifest: Manifest) -> tuple[Trace, _Outputs]:
         }
         reference = EagerModel(step.copy())
         with plain_kernels(), torch.no_grad():
-            answers = reference.score(reference.as_tensors(weights), batch, Stream(1), training=False).scalars.values()
+            answers = reference.score(reference.as_tensors(unset), batch, Stream(1), training=False).scalars.values()
         if fault := fault_against(graph, inputs, rows, [answer.numpy(force=True) for answer in answers]):
             raise CompileError(f"they do not compile to what PyTorch computes ({fault})")
     return trace, dict(zip(paths, graph.outputs, strict=True))

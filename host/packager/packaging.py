@@ -1,10 +1,11 @@
 """The packager, which turns a model and a train config into a signed bundle in a list of passes.
 
-Passes 1 to 8 are in `_analyse`. They run the model in PyTorch, and serve every engine. Passes 9 to 11 are in `package`.
+Passes 1 to 8 are in `_analyse`. They run the model in PyTorch, and serve every engine. Passes 9 to 12 are in `package`.
 Each pass either keeps its promise, or raises an error that tells the user what to change. No pass changes the user's
 own module, and no bundle with programs is written until they have trained as PyTorch does.
 """
 
+import gc
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,7 +15,7 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from device_runtime.bundle.archive import SELF_TEST, Bundle, write_bundle
+from device_runtime.bundle.archive import SELF_TEST, Bundle, as_written, write_bundle
 from device_runtime.bundle.manifest import Manifest
 from device_runtime.engines.self_test import SelfTest
 from device_runtime.errors import ConfigError
@@ -39,6 +40,7 @@ from host.packager import (
     param_groups,
     probe,
     rounding,
+    shortening,
     traceability,
     verification,
     weights,
@@ -68,17 +70,14 @@ def _analyse(spec: BundleSpec) -> Analysis:
 
     # Those three passes are repeated if the usual synthetic inputs do not suit the model.
     layers: dict[str, Layer] = {}
-    features = domain.with_unpadded_tokens(spec.features, spec.model, step_for)
-    step = domain.suited_step(features, step_for, trainer.batch_size)
+    step = domain.suited_step(spec.features, spec.model, step_for, trainer.batch_size)
 
     # 5. Classify the tensors. Needs a step that runs. Promises that frozen tensors never change, and that every buffer
     # which carries something from step to step is in the `state_dict`, and that each parameter is in one group.
-    # From here on, the frozen weights have the rounded values that the bundle stores.
     if spec.frozen:
         buffers.freeze(step, spec.frozen)
     plan = buffers.classify(step, spec.local, spec.shared)
     step = param_groups.assign(plan.step, config.groups)
-    step = replace(step, network=rounding.store_narrowly(step.network, plan.changing, spec.frozen_dtype))
 
     # 6. Look for what a trace would lose. Needs that `state_dict`. Promises that no result depends on any other state,
     # and names any obstacle that PyTorch can train through but a program cannot.
@@ -129,34 +128,39 @@ def package(
     `out` may be a function that chooses the path from the draft's manifest. A draft lacks only the self-test.
     """
     with seeded(spec.seed):
-        analysis = _analyse(spec)
+        analysis = shortening.analysed(spec, _analyse)
 
-        # 9. Compile. Needs a step with no obstacle. Promises the manifest, and programs for each engine which, if the
+        # 9. Round. Needs the tensors that never change. Promises that they have the values that the bundle stores.
+        # The user's module is let go first, since rounding would copy all the memory that is still shared with it.
+        spec = replace(spec, model=analysis.step.network.module)
+        analysis = _rounded(spec, analysis)
+
+        # 10. Compile. Needs a step with no obstacle. Promises the manifest, and programs for each engine which, if the
         # job has a budget of memory, have been measured within it.
         key = key or signing_key()
         manifest, files, reference = contents.compiled(spec, analysis, engines, partial(_draft, key=key))
 
-        # 10. Verify. Needs the programs, as a draft bundle. Promises that each trains as PyTorch does and scores as the
+        # 11. Verify. Needs the programs, as a draft bundle. Promises that each trains as PyTorch does and scores as the
         # host does, on real examples too if the job has any, and a self-test by which a device can tell the same. The
         # same bundle, if it was written before, only repeats its self-test.
+        batches = _real_batches(spec, spec.examples(manifest), manifest) if spec.examples else []
+        signed = as_written(manifest, files, key)
+        path = out if isinstance(out, Path) else out(signed)
+        if earlier := verification.find_verified(path, signed, reference, batches):
+            return earlier
         with _draft(manifest, files, key) as draft:
-            if spec.examples:
-                verification.verify_on(_real_batches(spec, spec.examples(manifest), manifest), draft, reference)
-            path = out if isinstance(out, Path) else out(draft.manifest)
-            if earlier := verification.find_verified(path, draft, reference):
-                return earlier
-            self_test = verification.verify(draft, reference)
+            self_test = verification.verify(draft, reference, batches)
             if manifest.score:
                 self_test = self_test.replace(score=Totals(spec, manifest).verify(draft))
 
-    # 11. Sign. Needs the self-test. Promises a whole bundle at the path.
+    # 12. Sign. Needs the self-test. Promises a whole bundle at the path.
     return _sign(path, manifest, files, self_test, key)
 
 
 def package_uncompiled(spec: BundleSpec, path: Path, key: Ed25519PrivateKey) -> Bundle:
     """Write a bundle with no programs. No device can run it, but it describes a run on the torch engine."""
     with seeded(spec.seed):
-        analysis = _analyse(spec)
+        analysis = _rounded(spec, shortening.analysed(spec, _analyse))
         manifest, files = contents.uncompiled(spec, analysis)
         self_test = SelfTest(cases=())
         # This self-test only shows a changed model on a resume, so a model that refuses synthetic inputs goes without.
@@ -168,7 +172,14 @@ def package_uncompiled(spec: BundleSpec, path: Path, key: Ed25519PrivateKey) -> 
 def train_step_of(spec: BundleSpec) -> TrainStep:
     """Return the step that a bundle of `spec` holds, for PyTorch itself to run."""
     with seeded(spec.seed):
-        return _analyse(spec).step
+        return _rounded(spec, shortening.analysed(spec, _analyse)).step
+
+
+def _rounded(spec: BundleSpec, analysis: Analysis) -> Analysis:
+    if spec.frozen_dtype:
+        gc.collect()  # A module that refers to itself keeps its share of the weights until then.
+    network = rounding.store_narrowly(analysis.step.network, analysis.may_change, spec.frozen_dtype)
+    return analysis._replace(step=replace(analysis.step, network=network))
 
 
 def _real_batches(spec: BundleSpec, examples: Dataset, manifest: Manifest) -> list[Batch]:

@@ -28,8 +28,20 @@ from exporters.tracing.stand_ins import GivenDraws
 from host.packager.objectives import MissingArray, RunsTheModel
 
 ROWS = 7
+FEWEST_ROWS = 2
+"""The rows of a large model's probe, where it need not tell the batch's axis from the others."""
+_LARGE = 10_000_000
 _SINGLE_ROWS = 12
 """How many single rows must all give no finite loss. One may by chance, where a mask hides all of its labels."""
+
+
+def is_large(module: nn.Module) -> bool:
+    """Whether the model has so many parameters that the cost of its probes matters."""
+    return sum(parameter.numel() for parameter in module.parameters()) >= _LARGE
+
+
+def few_rows(network: BoundModel) -> int:
+    return FEWEST_ROWS if is_large(network.module) else ROWS
 
 
 def synthetic_features(features: Mapping[str, Feature], rows: int = ROWS, seed: int = 0) -> Tensors:
@@ -94,11 +106,11 @@ def stepping(trial: TrainStep, advice: str = "", *, training: bool, backward: bo
         yield
 
 
-def call(network: BoundModel, *, training: bool = False) -> Any:
+def call(network: BoundModel, rows: int = ROWS, *, training: bool = False) -> Any:
     """Return all the outputs of a copy of the model."""
     trial = network.copy()
     with running(trial, _about_inputs(network), training=training):
-        return trial.call(arguments(trial))
+        return trial.call(arguments(trial, rows))
 
 
 def predict(network: BoundModel) -> Tensor:
@@ -138,7 +150,7 @@ def in_words(specs: Mapping[str, Feature | Label]) -> str:
 def with_warm_caches(step: TrainStep) -> TrainStep:
     """Return a copy with the same `state_dict` and full caches, since a trace would fill them with fake tensors."""
     trial, names = step.copy(), step.network.tensors().keys()
-    score_both_modes(trial, batch(trial))
+    score_both_modes(trial, batch(trial, few_rows(trial.network)))
     for name in trial.network.tensors().keys() - names:  # A buffer that was registered as None is a cache.
         set_persistent(*trial.network.owner(name), False)
     return trial

@@ -10,19 +10,21 @@ Each answer must be right in only one of a case's trials, because rounding now a
 fault that the optimizer itself hides, as Adam hides a gradient's scale, changes no update and is not seen.
 """
 
+import math
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from device_runtime import tensors
 from device_runtime.bundle import archive
 from device_runtime.bundle.archive import Bundle
-from device_runtime.bundle.manifest import FreeLength, Manifest, has_term
+from device_runtime.bundle.manifest import FORMAT_VERSION, FreeLength, Manifest, has_term
 from device_runtime.engines.compiled import CompiledModel
 from device_runtime.engines.interface import Trainable
 from device_runtime.engines.self_test import (
@@ -41,6 +43,7 @@ from device_runtime.engines.self_test import (
 )
 from device_runtime.errors import EdgeError, first_line
 from device_runtime.interfaces import Batch, rows_in
+from device_runtime.mapping import CHUNK_BYTES, MappedFile, release
 from device_runtime.tensors import Array, Tensors
 from exporters.eager import EagerModel
 from exporters.errors import CompileError, Uncompilable
@@ -53,6 +56,9 @@ _PROBING_LR = 1e-3
 _MAX_ROWS = 256
 _MIDDLE_LENGTH = 37
 _TRIALS = 3
+_LARGE = 50_000_000
+"""A model of so many weights gets one trial fewer. That is stricter, and one ReLU among its many counts for little."""
+_MOST_BYTES_HELD = 8 << 20
 _SEEDS = 2 * _TRIALS  # Half of the seeds may give masks or lengths that the model cannot take.
 _SEEDS_FOR_A_MASK = 100  # A mean over a mask is NaN if the mask selects nothing, as it often does in a short batch.
 _STORED_ELEMENTS = 32
@@ -65,68 +71,106 @@ _NOT_FINITE = (
 )
 
 _End = Literal["min", "max"] | None
+_Arrays = Mapping[str, Array]
 
 
-def verify(draft: Bundle, reference: EagerModel) -> SelfTest:
-    """Refuse the draft unless each of its programs trains as the `reference` does. Return the self-test for devices."""
-    check = ReferenceCheck(reference, draft)
+def verify(draft: Bundle, reference: EagerModel, batches: Sequence[Batch] = ()) -> SelfTest:
+    """Refuse the draft unless each of its programs trains as the `reference` does. Return the self-test for devices.
+
+    The programs are checked on any real `batches` too, of which none is kept.
+    """
+    # PyTorch answers before any engine is loaded, so that the two do not take memory at once.
+    real, check = _RealCheck(reference, draft, batches), ReferenceCheck(reference, draft)
+    self_test = check.self_test()
     for engine in draft.manifest.engines:
-        _require_agreement(check, CompiledModel(draft, engine))
+        _require_agreement(CompiledModel(draft, engine), real, check)
     if has_term(draft.manifest):
         # At the job's own mu, FedProx's term may move the check's few short steps by less than rounding does.
         mu = _VISIBLE_PULL / check.lr
         stronger = ReferenceCheck(reference.with_proximal_mu(mu), draft)
         for engine in draft.manifest.engines:
-            _require_agreement(stronger, CompiledModel(draft, engine).with_proximal_mu(mu))
-    return check.self_test()
+            _require_agreement(CompiledModel(draft, engine).with_proximal_mu(mu), stronger)
+    return self_test
 
 
-def verify_on(batches: Sequence[Batch], draft: Bundle, reference: EagerModel) -> None:
-    """Refuse the draft unless its programs also train as the `reference` does on real batches. None of them is kept."""
-    check = _RealCheck(reference, draft, batches)
-    for engine in draft.manifest.engines:
-        _require_agreement(check, CompiledModel(draft, engine), " on the job's own data")
+def find_verified(path: Path, draft: Manifest, reference: EagerModel, batches: Sequence[Batch]) -> Bundle | None:
+    """Return the bundle at `path`, if it has the draft's bytes, and the model and engines still pass its self-test.
 
-
-def find_verified(path: Path, draft: Bundle, reference: EagerModel) -> Bundle | None:
-    """Return the bundle at `path`, if it has the draft's bytes, and the model and engines still pass its self-test."""
+    The job's data may have changed since it was written, so its programs must pass on the real `batches` as well.
+    """
     with suppress(Exception):  # The whole check follows, and explains any fault that is real.
         earlier = Bundle(path)
         files = {name: digest for name, digest in earlier.manifest.files.items() if name != archive.SELF_TEST}
-        if (earlier.format_version, earlier.manifest.replace(files=files)) == (draft.format_version, draft.manifest):
+        is_same = (earlier.format_version, earlier.manifest.replace(files=files)) == (FORMAT_VERSION, draft)
+        if is_same and not self_test_fault(reference, earlier):
+            real = _RealCheck(reference, earlier, batches)
             for engine in earlier.manifest.engines:
-                run_self_test(CompiledModel(earlier, engine))
-            return None if self_test_fault(reference, earlier) else earlier
+                run_self_test(model := CompiledModel(earlier, engine))
+                _require_agreement(model, real)
+            return earlier
     return None
 
 
-def _require_agreement(check: "ReferenceCheck", model: CompiledModel, where: str = "") -> None:
-    try:
-        fault = check.fault(model)
-    except EdgeError:
-        raise
-    except Exception as error:
-        fault = f"the runtime fails with {error}"
-    if fault:
-        raise Uncompilable(
-            f"the {model.engine} program does not train as PyTorch does{where}, so it was not written: {fault}. "
-            "Look in the model for Python that depends on the batch size, for state or random numbers that "
-            "torch does not see, or for an operator at a point where it has no gradient"
-        )
+def _require_agreement(model: CompiledModel, *checks: "ReferenceCheck") -> None:
+    for check in checks:
+        try:
+            fault = check.fault(model)
+        except EdgeError:
+            raise
+        except Exception as error:
+            fault = f"the runtime fails with {error}"
+        if fault:
+            where = " on the job's own data" if isinstance(check, _RealCheck) else ""
+            raise Uncompilable(
+                f"the {model.engine} program does not train as PyTorch does{where}, so it was not written: {fault}. "
+                "Look in the model for Python that depends on the batch size, for state or random numbers that "
+                "torch does not see, or for an operator at a point where it has no gradient"
+            )
 
 
-@dataclass(frozen=True)
-class _ReferenceTrial:
-    """PyTorch's full answers to one trial. The `trial` itself has only the sample of them that the bundle keeps."""
+class _Spilled(Mapping[str, Array]):
+    """Arrays in a temporary file, of which only the one that was last asked for takes memory."""
+
+    def __init__(self, arrays: Tensors) -> None:
+        with tempfile.TemporaryFile() as file:
+            file.writelines(tensors.encode_in_parts(arrays))
+            file.flush()
+            self._file = MappedFile(file)
+        stored = tensors.decode(memoryview(self._file))
+        self._arrays = {name: stored[name] for name in arrays}
+
+    def __getitem__(self, name: str) -> Array:
+        self._file.release()
+        return self._arrays[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+
+def _set_aside(arrays: Tensors) -> _Arrays:
+    """Move large arrays to disk, if there is room for them."""
+    with suppress(OSError):
+        return _Spilled(arrays) if tensors.size_in_bytes(arrays) > _MOST_BYTES_HELD else arrays
+    return arrays
+
+
+class _Answered(NamedTuple):
+    """A trial, and PyTorch's full answers to it."""
 
     trial: Trial
-    answers: Tensors
-    tolerances: dict[str, float]
+    answers: _Arrays
 
-    def faults(self, given: Tensors) -> Faults:
-        return {
-            name: disagreement(name, given[name], self.answers[name], most) for name, most in self.tolerances.items()
-        }
+
+class _ReferenceTrial(NamedTuple):
+    """A trial as the bundle keeps it, with a sample of each answer, and the tolerance for the whole of each."""
+
+    sampled: Trial
+    tolerances: dict[str, float]
+    answered: _Answered | None
+    """The full answers are kept for a case's first trial alone, since the others are seldom needed."""
 
 
 class ReferenceCheck:
@@ -136,8 +180,8 @@ class ReferenceCheck:
         manifest, weights = draft.manifest, draft.local | draft.starting_weights
         self._model, self._draft, self._weights = model, draft, weights
         self._shared = [spec.name for spec in manifest.weights if spec.kind == "shared"]
-        self._perturbed = _perturbed(weights)
-        self._last_bits = {f"update of {name}": 2e-7 * root_mean_square(array) for name, array in weights.items()}
+        self._sizes = {name: root_mean_square(array) for name, array in weights.items()}
+        self._is_large = sum(math.prod(spec.shape) for spec in manifest.weights) >= _LARGE
         self._problem = _NOT_FINITE
         self.lr = self._learning_rate(min(5, manifest.train.max_batch))
 
@@ -146,10 +190,9 @@ class ReferenceCheck:
         manifest, lr = self._draft.manifest, self.lr
         shortest, longest = manifest.train.min_batch, min(manifest.train.max_batch, _MAX_ROWS)
         several = (min(5, longest), min(3, longest), shortest) * _repeats(self._draft)
-        cases = [
-            self._case(Trial(seed=0, lr=lr, rows=several)),
-            self._case(Trial(seed=_SEEDS, lr=lr, rows=(longest,)), at="max"),
-        ]
+        cases = [self._case(Trial(seed=0, lr=lr, rows=several))]
+        if manifest.train.lengths or longest > several[0] or not self._is_large:  # Or else that began with the same.
+            cases.append(self._case(Trial(seed=_SEEDS, lr=lr, rows=(longest,)), at="max"))
         if manifest.train.lengths:
             cases.append(self._case(Trial(seed=4 * _SEEDS, lr=lr, rows=several[1:3]), at="min"))
         if manifest.privacy and manifest.privacy.noises_steps:
@@ -157,81 +200,105 @@ class ReferenceCheck:
             cases.append(self._case(Trial(seed=3 * _SEEDS, lr=lr, rows=rows, split=True)))
         if not all(cases):
             raise CompileError(f"no program can be checked, since on made-up inputs PyTorch itself {self._problem}")
-        if blank := self._case(Trial(seed=2 * _SEEDS, lr=lr, rows=several[1:2], blank=True)):
+        has_floats = any(slot.role == "feature" and slot.dtype == "float32" for slot in manifest.train.inputs)
+        if has_floats and (blank := self._case(Trial(seed=2 * _SEEDS, lr=lr, rows=several[1:2], blank=True))):
             cases.append(blank)
         return cases
 
     def fault(self, model: Trainable) -> str | None:
         """Say how `model` differs from PyTorch, if it does. This compares every element, and a device only a sample."""
         for case in self._cases:
-            trials = (each.faults(answer(model, self._draft, self._weights, each.trial)) for each in case)
-            if fault := lasting_fault(trials):
+            if fault := lasting_fault(self._faults(model, each) for each in case):
                 return fault
         return None
 
     def self_test(self) -> SelfTest:
-        return SelfTest(cases=tuple(tuple(each.trial for each in case) for case in self._cases))
+        return SelfTest(cases=tuple(tuple(each.sampled for each in case) for case in self._cases))
+
+    def _faults(self, model: Trainable, reference: _ReferenceTrial) -> Faults:
+        trial = reference.sampled.replace(expected={})
+        answers = reference.answered.answers if reference.answered else self._ask(self._weights, trial)
+        given = answer(model, self._draft, self._weights, trial)
+        self._draft.release()
+        return _compared(given, answers, reference.tolerances)
 
     def _learning_rate(self, rows: int) -> float:
-        probes = self._answered(Trial(seed=0, lr=_PROBING_LR, rows=(rows,)))
+        probes = self._answered(Trial(seed=0, lr=_PROBING_LR, rows=(rows,)), evaluates=False)
         moved = next(filter(None, (self._movement(answers) for _, answers in probes)), None)
-        size = _overall([self._weights[name] for name in self._shared]) or 0.1
+        size = _overall((self._sizes[name], self._weights[name].size) for name in self._shared) or 0.1
         return float(f"{min(_PROBING_LR * _STEP_SIZE * size / moved, 1):.1g}") if moved else _PROBING_LR
 
-    def _movement(self, answers: Tensors) -> float:
-        return _overall([answers[f"update of {name}"] for name in self._shared])
+    def _movement(self, answers: _Arrays, kind: str = "update") -> float:
+        arrays = (answers[f"{kind} of {name}"] for name in self._shared)
+        return _overall((root_mean_square(array), array.size) for array in arrays)
 
     def _case(self, first: Trial, at: _End = None) -> list[_ReferenceTrial]:
-        references = (self._reference(*answered) for answered in self._answered(first, at))
-        return list(islice(filter(None, references), _TRIALS))
+        references = filter(None, map(self._reference, self._answered(first, at)))
+        chosen = enumerate(islice(references, _TRIALS - self._is_large))
+        return [each._replace(answered=None) if place else each for place, each in chosen]
 
-    def _answered(self, first: Trial, at: _End = None) -> Iterator[tuple[Trial, Tensors]]:
+    def _answered(self, first: Trial, at: _End = None, *, evaluates: bool = True) -> Iterator[_Answered]:
         first = first.replace(lengths=_lengths(self._draft.manifest.train.lengths, len(first.rows), at))
         tried = 0
         for trial in (first.replace(seed=first.seed + offset) for offset in range(_SEEDS_FOR_A_MASK)):
-            answers = self._ask(self._weights, trial)
-            if _are_finite(answers):
-                yield trial, answers
-            is_empty_mean = not _are_finite(answers) and answers and np.isfinite(self._movement(answers))
+            answers = self._ask(self._weights, trial, evaluates=evaluates)
+            if is_finite := _are_finite(answers):
+                yield _Answered(trial, answers)
+            is_empty_mean = not is_finite and answers and np.isfinite(self._movement(answers))
             if (tried := tried + (not is_empty_mean)) == _SEEDS:
                 return
 
-    def _ask(self, weights: Tensors, trial: Trial) -> Tensors:
+    def _ask(self, weights: Tensors, trial: Trial, *, evaluates: bool = True) -> _Arrays:
         """Return PyTorch's answers, of which there are none if it fails."""
         try:
-            answers = answer(self._model, self._draft, weights, trial)
+            answers = answer(self._model, self._draft, weights, trial, evaluates=evaluates)
         except Exception as error:
             self._problem = f"fails with {first_line(error)}; let the model take such inputs, in batches of any size"
             return {}
-        return {name: np.asarray(array, np.float32) for name, array in answers.items()}
+        return _set_aside({name: np.asarray(array, np.float32) for name, array in answers.items()})
 
-    def _reference(self, trial: Trial, answers: Tensors) -> _ReferenceTrial | None:
-        if not _are_finite(others := self._ask(self._perturbed, trial)):
-            return None
+    @cached_property
+    def _perturbed(self) -> Tensors:
+        signs, factors = np.random.default_rng(0), np.array([1 - _PERTURBATION, 1 + _PERTURBATION], np.float32)
+        weights = {name: array.copy() for name, array in self._weights.items()}
+        for flat in (array.reshape(-1) for array in weights.values() if array.dtype == np.float32):
+            for part in np.array_split(flat, flat.nbytes // CHUNK_BYTES + 1):
+                part *= factors[signs.integers(2, size=part.size)]
+        self._draft.release()
+        return dict(_set_aside(weights))
+
+    def _least_tolerances(self, answered: _Answered) -> dict[str, tuple[float, float]]:
+        """Return the share of each answer's size that it may always be off by, and a further amount."""
+        trial, answers = answered
         # A gradient that is zero in theory, as a bias has before a BatchNorm, is all rounding in practice.
         noise = 1e-4 * self._movement(answers)
-        floors = {name: noise + last_bits for name, last_bits in self._last_bits.items()}
+        floors = {f"update of {name}": noise + 2e-7 * size for name, size in self._sizes.items()}
         if trial.split:
-            gradients = [f"gradient of {name}" for name in self._shared]
-            floors |= dict.fromkeys(gradients, 1e-4 * _overall([answers[name] for name in gradients]))
+            noise = 1e-4 * self._movement(answers, "gradient")
+            floors |= {f"gradient of {name}": noise for name in self._shared}
+        return {
+            name: (_UPDATE_TOLERANCE, floors[name]) if name in floors else (_OUTPUT_TOLERANCE, 1e-6) for name in answers
+        }
+
+    def _reference(self, answered: _Answered) -> _ReferenceTrial | None:
+        if not _are_finite(others := self._ask(self._perturbed, answered.trial)):
+            return None
         tolerances, expected = {}, {}
-        for name, mine in answers.items():
+        for name, (share, floor) in self._least_tolerances(answered).items():
+            mine = answered.answers[name]
             sensitivity = np.asarray(mine - others[name])
-            share, floor = (_UPDATE_TOLERANCE, floors[name]) if name in floors else (_OUTPUT_TOLERANCE, 1e-6)
-            tolerances[name] = (
-                share * root_mean_square(mine) + _margin(mine.size) * root_mean_square(sensitivity) + floor
-            )
+            size, moved = root_mean_square(mine), root_mean_square(sensitivity)
+            tolerances[name] = share * size + _margin(mine.size) * moved + floor
             if name.startswith(SCALAR):
                 continue
             kept, kept_sensitivity = sample(mine, _STORED_ELEMENTS), sample(sensitivity, _STORED_ELEMENTS)
-            scale, spread = (
-                max(map(root_mean_square, both)) for both in ((mine, kept), (sensitivity, kept_sensitivity))
-            )
+            scale, spread = max(size, root_mean_square(kept)), max(moved, root_mean_square(kept_sensitivity))
             expected[name] = Expected(
                 sample=tuple(float(f"{number:.7g}") for number in kept),
                 tolerance=float(f"{share * scale + _margin(kept.size) * spread + floor:.2g}"),
             )
-        return _ReferenceTrial(trial.replace(expected=expected), answers, tolerances)
+            release([mine])
+        return _ReferenceTrial(answered.trial.replace(expected=expected), tolerances, answered)
 
 
 class _RealTrial(Trial):
@@ -249,23 +316,48 @@ class _RealCheck(ReferenceCheck):
     def __init__(self, model: Trainable, draft: Bundle, batches: Sequence[Batch]) -> None:
         self._batches = batches
         super().__init__(model, draft)
+        self._further = self._answered(Trial(seed=0, lr=self.lr, rows=(1, 1)))
+        self._known = list(islice(self._further, 1))
 
-    @property
-    def _cases(self) -> Sequence[Iterable[_ReferenceTrial]]:
-        answered = self._answered(Trial(seed=0, lr=self.lr, rows=(1, 1)))
-        references = filter(None, (self._reference(*each) for each in answered))
+    def fault(self, model: Trainable) -> str | None:
+        faults = filter(None, (self._faults_on(model, each) for each in self._trials()))
         # Where PyTorch itself fails on the data, there is nothing to compare, and training will say what is wrong.
-        return [chain([first], references) for first in islice(references, 1)]
+        return lasting_fault(chain([first], faults)) if (first := next(faults, None)) else None
 
-    def _answered(self, first: Trial, at: _End = None) -> Iterator[tuple[Trial, Tensors]]:
+    def _trials(self) -> Iterator[_Answered]:
+        yield from self._known
+        for answered in self._further:
+            self._known.append(answered)
+            yield answered
+
+    def _faults_on(self, model: Trainable, answered: _Answered) -> Faults | None:
+        """Compare one trial. The perturbed weights can only widen a tolerance, so they are tried only after a fault."""
+        given, answers = answer(model, self._draft, self._weights, answered.trial), answered.answers
+        self._draft.release()
+        least = self._least_tolerances(answered).items()
+        faults = _compared(given, answers, {name: a * root_mean_square(answers[name]) + b for name, (a, b) in least})
+        if not any(faults.values()):
+            return faults
+        reference = self._reference(answered)
+        return _compared(given, answers, reference.tolerances) if reference else None
+
+    def _answered(self, first: Trial, at: _End = None, *, evaluates: bool = True) -> Iterator[_Answered]:
         for seed, batch in enumerate(self._batches):
             trial = _RealTrial(seed=seed, lr=first.lr, rows=(rows_in(batch),) * len(first.rows), given=batch)
-            if _are_finite(answers := self._ask(self._weights, trial)):
-                yield trial, answers
+            if _are_finite(answers := self._ask(self._weights, trial, evaluates=evaluates)):
+                yield _Answered(trial, answers)
 
 
-def _are_finite(answers: Tensors) -> bool:
-    return bool(answers) and all(np.isfinite(array).all() for array in answers.values())
+def _compared(given: Tensors, answers: _Arrays, tolerances: Mapping[str, float]) -> Faults:
+    faults = {}
+    for name, most in tolerances.items():
+        faults[name] = disagreement(name, given[name], expected := answers[name], most)
+        release([expected])
+    return faults
+
+
+def _are_finite(answers: _Arrays) -> bool:
+    return bool(answers) and all(map(tensors.is_finite, answers.values()))
 
 
 def _repeats(draft: Bundle) -> int:
@@ -290,13 +382,7 @@ def _margin(elements: int) -> float:
     return 2 + 16 / max(elements, 1) ** 0.5
 
 
-def _perturbed(weights: Tensors) -> Tensors:
-    signs, factors = np.random.default_rng(0), np.array([1 - _PERTURBATION, 1 + _PERTURBATION], np.float32)
-    return {
-        name: np.asarray(array * factors[signs.integers(2, size=array.shape)]) if array.dtype == np.float32 else array
-        for name, array in weights.items()
-    }
-
-
-def _overall(arrays: list[Array]) -> float:
-    return root_mean_square(np.concatenate([array.ravel() for array in arrays]))
+def _overall(parts: Iterable[tuple[float, int]]) -> float:
+    """Return the root mean square of several arrays together, from that of each and its number of elements."""
+    sizes, counts = np.array([*parts]).T
+    return math.sqrt(sizes**2 @ counts / max(counts.sum(), 1))
