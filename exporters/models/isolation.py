@@ -3,6 +3,7 @@
 import copy
 import random
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -18,6 +19,7 @@ from exporters.errors import CompileError
 from exporters.torch_internals import can_share, lazy_clone, without_checkpoints, without_compile
 
 _Module = TypeVar("_Module", bound=nn.Module)
+_TABLES = (dict, OrderedDict, set)
 
 
 def copy_module(module: _Module) -> _Module:
@@ -25,6 +27,9 @@ def copy_module(module: _Module) -> _Module:
     # Layers such as weight_norm's hold a computed tensor, which deepcopy refuses; they compute it again when run.
     held = [value for layer in module.modules() for value in vars(layer).values() if isinstance(value, Tensor)]
     copies: dict[int, Any] = {id(tensor): tensor.detach().clone() for tensor in held}
+    # Each layer has a dozen empty tables of hooks, on which deepcopy would spend most of its time.
+    tables = (value for layer in module.modules() for value in vars(layer).values() if type(value) in _TABLES)
+    copies |= {id(table): type(table)() for table in tables if not table}
     for buffer in module.buffers():  # deepcopy also refuses the buffers of a lazy layer.
         if isinstance(buffer, nn.UninitializedBuffer):
             copies[id(buffer)] = nn.UninitializedBuffer()

@@ -47,7 +47,7 @@ def compiled(
     """Return the manifest, the files, and the reference that the programs must agree with."""
     if analysis.obstacle:
         raise Uncompilable(f"cannot compile {analysis.obstacle}")
-    step = probe.with_warm_caches(analysis.step)
+    step = probe.with_warm_caches(analysis.step, analysis.min_batch)
     training, descent = (
         trace_accumulation(step) if step.optimizer.accumulation_steps > 1 else (trace_training(step), None)
     )

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
@@ -299,18 +300,19 @@ def _refuse_out_of_range(step: TrainStep, name: str, observed: ObservedLabel) ->
 def _as_classes(step: TrainStep, name: str, observed: ObservedLabel, declared: int) -> Label | None:
     """Return the label as class numbers, if the loss takes it so and each prediction has a score for each class."""
     layouts = list(_possible_layouts(name, output_shape(step.network), observed.shape))
-    rewarded = (each for each in layouts if _rewards_the_class(step, each))
+    gradients = _Gradients(step)
+    rewarded = (each for each in layouts if _rewards_the_class(gradients, each))
     takes_any_class = not step.labels[name].trial_range
-    as_declared = (each for each in layouts if each.classes == declared and takes_any_class and _is_read(step, each))
+    as_declared = (way for way in layouts if way.classes == declared and takes_any_class and _is_read(gradients, way))
     if (scores := next(chain(rewarded, as_declared), None)) is None:
         return None
     outside = (int(value) for value in observed.extremes if not 0 <= value < scores.classes)
-    strays = {value: _is_ignored(step, scores, value) for value in outside}
+    strays = {value: _is_ignored(gradients, scores, value) for value in outside}
     accepted = [value for value, is_ignored in strays.items() if is_ignored is not None]
     if len(accepted) > 1 or False in strays.values():
         return None
     usual = (getattr(step.network.loss, "ignore_index", None), *_USUAL_PADDING)
-    padding = (each for each in usual if isinstance(each, int) and _is_ignored(step, scores, each))
+    padding = (each for each in usual if isinstance(each, int) and _is_ignored(gradients, scores, each))
     return Label(
         name=name,
         shape=scores.shape,
@@ -332,7 +334,18 @@ def _possible_layouts(name: str, output: Shape, label: Shape) -> Iterator[_Score
                 yield _ScoreLayout(name, axis, output[axis - 1], shape, 1)
 
 
-def _rewards_the_class(step: TrainStep, scores: _ScoreLayout) -> bool:
+class _Gradients:
+    """Gives the loss's gradient by the scores for a batch of labels. It remembers the last two, which often recur."""
+
+    def __init__(self, step: TrainStep) -> None:
+        self._unshifted = lru_cache(2)(lambda scores, label: _gradient(step, scores, torch.tensor(label)))
+
+    def __call__(self, scores: _ScoreLayout, label: Tensor) -> Tensor:
+        gradient = self._unshifted(scores._replace(shift=0), tuple(label.flatten().tolist()))
+        return gradient[:, :-1] if scores.shift else gradient
+
+
+def _rewards_the_class(gradients: _Gradients, scores: _ScoreLayout) -> bool:
     """Whether a class's score is pushed up harder where it is the label than where it is not."""
     generator, agreed, compared = torch.Generator().manual_seed(0), 0, 0
     shape = (_rows(scores), *scores.shape)
@@ -340,31 +353,31 @@ def _rewards_the_class(step: TrainStep, scores: _ScoreLayout) -> bool:
         one = torch.randint(scores.classes, shape, generator=generator)
         other = (one + torch.randint(1, scores.classes, shape, generator=generator)) % scores.classes
         try:
-            difference = _gradient(step, scores, one) - _gradient(step, scores, other)
+            difference = gradients(scores, one) - gradients(scores, other)
         except CompileError:
             return False
         at_one, at_other = (difference.gather(-1, each.unsqueeze(-1)[:, scores.shift :]) for each in (one, other))
         pushes = torch.cat([-at_one, at_other])
         agreed, compared = agreed + int((pushes > 0).sum()), compared + int((pushes != 0).sum())
-        if compared >= _ENOUGH_COMPARISONS:
+        if compared >= _ENOUGH_COMPARISONS or (pushes.numel() >= _ENOUGH_COMPARISONS and not compared):
             break
     return compared >= _ENOUGH_COMPARISONS / 4 and agreed >= 0.9 * compared
 
 
-def _is_read(step: TrainStep, scores: _ScoreLayout) -> bool:
+def _is_read(gradients: _Gradients, scores: _ScoreLayout) -> bool:
     """Whether the loss depends on these scores at all."""
     with suppress(CompileError):
-        return bool(_gradient(step, scores, torch.ones((_rows(scores), *scores.shape), dtype=torch.int64)).any())
+        return bool(gradients(scores, torch.ones((_rows(scores), *scores.shape), dtype=torch.int64)).any())
     return False
 
 
-def _is_ignored(step: TrainStep, scores: _ScoreLayout, value: int) -> bool | None:
+def _is_ignored(gradients: _Gradients, scores: _ScoreLayout, value: int) -> bool | None:
     """Whether a label of `value` pushes no class's score up, or None if PyTorch refuses that label."""
     label = torch.ones((_rows(scores), *scores.shape), dtype=torch.int64)
-    usual = _gradient(step, scores, label)[0].min()
+    usual = gradients(scores, label)[0].min()
     label[0] = value
     with suppress(CompileError):
-        return bool(_gradient(step, scores, label)[0].min() > 0.1 * usual)
+        return bool(gradients(scores, label)[0].min() > 0.1 * usual)
     return None
 
 
@@ -373,15 +386,16 @@ def _rows(scores: _ScoreLayout) -> int:
 
 
 def _gradient(step: TrainStep, scores: _ScoreLayout, label: Tensor) -> Tensor:
-    """Return the gradient of the loss by the scores, with their classes last.
+    """Return the gradient of the loss by the scores, with their classes last, for the labels of `_rows` examples.
 
     The loss may read the scores before a last softmax, or from a pass of its own. So where it does not read the
     prediction, the first intermediate result that stands for the same scores serves instead.
     """
     trial, axis, results = step.copy(), scores.axis, list[Tensor]()
     is_aside = isinstance(trial.objective, RunsTheModel)
-    batch = probe.batch(trial, len(label)).with_label(scores.label, label.reshape(-1, *step.labels[scores.label].shape))
-    shape = (len(label), *scores.shape[: axis - 1], scores.classes, *scores.shape[axis - 1 :])
+    rows, form = _rows(scores), step.labels[scores.label].shape
+    batch = probe.batch(trial, rows).with_label(scores.label, label.reshape(rows, *form))
+    shape = (rows, *scores.shape[: axis - 1], scores.classes, *scores.shape[axis - 1 :])
 
     def keep(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
@@ -403,5 +417,4 @@ def _gradient(step: TrainStep, scores: _ScoreLayout, label: Tensor) -> Tensor:
         sources = [predictions] if predictions.requires_grad else []
         sources += [each for each in results if stands_for(each, predictions)]
         found = (torch.autograd.grad(loss, each, retain_graph=True, allow_unused=True)[0] for each in sources)
-        gradient = next((each for each in found if each is not None), torch.zeros(shape)).movedim(axis, -1)
-    return gradient[:, :-1] if scores.shift else gradient
+        return next((each for each in found if each is not None), torch.zeros(shape)).movedim(axis, -1)

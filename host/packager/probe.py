@@ -28,8 +28,6 @@ from exporters.tracing.stand_ins import GivenDraws
 from host.packager.objectives import MissingArray, RunsTheModel
 
 ROWS = 7
-FEWEST_ROWS = 2
-"""The rows of a large model's probe, where it need not tell the batch's axis from the others."""
 _LARGE = 10_000_000
 _SINGLE_ROWS = 12
 """How many single rows must all give no finite loss. One may by chance, where a mask hides all of its labels."""
@@ -40,8 +38,9 @@ def is_large(module: nn.Module) -> bool:
     return sum(parameter.numel() for parameter in module.parameters()) >= _LARGE
 
 
-def few_rows(network: BoundModel) -> int:
-    return FEWEST_ROWS if is_large(network.module) else ROWS
+def few_rows(network: BoundModel, least: int = 2) -> int:
+    """Return the rows for a probe that need not tell the batch's axis from the others."""
+    return least if is_large(network.module) else ROWS
 
 
 def synthetic_features(features: Mapping[str, Feature], rows: int = ROWS, seed: int = 0) -> Tensors:
@@ -147,10 +146,10 @@ def in_words(specs: Mapping[str, Feature | Label]) -> str:
     return ", ".join(f"{name} of {spec.dtype} {list(spec.shape)}" for name, spec in specs.items())
 
 
-def with_warm_caches(step: TrainStep) -> TrainStep:
+def with_warm_caches(step: TrainStep, min_batch: int) -> TrainStep:
     """Return a copy with the same `state_dict` and full caches, since a trace would fill them with fake tensors."""
     trial, names = step.copy(), step.network.tensors().keys()
-    score_both_modes(trial, batch(trial, few_rows(trial.network)))
+    score_both_modes(trial, batch(trial, few_rows(trial.network, min_batch)))
     for name in trial.network.tensors().keys() - names:  # A buffer that was registered as None is a cache.
         set_persistent(*trial.network.owner(name), False)
     return trial

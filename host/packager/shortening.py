@@ -1,12 +1,13 @@
-"""Analysing a large language model on short sequences, since the analysis runs the model about fifty times.
+"""Analysing a large language model on short sequences, since the analysis runs the model about forty times.
 
 The result is used only if, at the job's own lengths, the model runs the very same lines of Python in the same order.
 Otherwise the analysis is repeated at those lengths. Programs are always traced and verified at the job's own lengths.
 """
 
+import gc
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import count
 from types import CodeType, FrameType
@@ -27,7 +28,8 @@ _Sizes = Mapping[int, int]
 
 _LONG = 32
 """A shorter sequence is left as it is."""
-_NOT_THE_MODELS = frozenset({*PACKAGES, "numpy", *sys.stdlib_module_names})
+_SHORTEST = 4
+_NOT_THE_MODELS = frozenset({*PACKAGES, "numpy", "torch", *sys.stdlib_module_names})
 
 
 def analysed(spec: BundleSpec, analyse: Callable[[BundleSpec], Analysis]) -> Analysis:
@@ -38,7 +40,7 @@ def analysed(spec: BundleSpec, analyse: Callable[[BundleSpec], Analysis]) -> Ana
         with suppress(CompileError):
             short = analyse(replace(spec, features=_all_resized(spec.features, shorter), labels=labels))
             whole = _stretched(short.step, longer)
-            if _owes_nothing_to_lengths(short.step, longer) and _runs_alike(short.step, whole, longer):
+            if _owes_nothing_to_lengths(short.step, longer) and _runs_alike(short.step, whole, longer, short.min_batch):
                 return short._replace(step=whole, labels=_all_resized(short.labels, longer))
     return analyse(spec)
 
@@ -51,7 +53,8 @@ def _short_lengths(spec: BundleSpec) -> _Sizes:
         return {}
     arrays = [each.shape for each in (*spec.features.values(), *spec.labels.values()) if each]
     taken = {size for shape in (*arrays, *(each.shape for each in spec.model.parameters())) for size in shape}
-    shorter = dict(zip(long, (size for size in count(probe.ROWS + 1) if size not in taken), strict=False))
+    taken |= {probe.ROWS, probe.ROWS - 2}  # Probes have batches of these sizes.
+    shorter = dict(zip(long, (size for size in count(_SHORTEST) if size not in taken), strict=False))
     # A label that stays long may follow the tokens in some other way, such as by being one shorter.
     stays_long = any(size >= _LONG for y in spec.labels.values() if y for size in _resized(y.shape, shorter))
     return {} if stays_long or components.resolve(spec).trainer.pre else shorter
@@ -83,9 +86,9 @@ def _owes_nothing_to_lengths(short: TrainStep, longer: _Sizes) -> bool:
     )
 
 
-def _runs_alike(short: TrainStep, whole: TrainStep, longer: _Sizes) -> bool:
+def _runs_alike(short: TrainStep, whole: TrainStep, longer: _Sizes, rows: int) -> bool:
     for training in True, False:
-        first, second = _run(short, training=training), _run(whole, training=training)
+        first, second = _run(short, rows, training=training), _run(whole, rows, training=training)
         stretched = tuple(longer.get(size, size) for size in first.predicted)
         if sum(size in longer for size in first.predicted) > 1 or second != (first.lines, stretched, True):
             return False
@@ -99,9 +102,9 @@ class _Run(NamedTuple):
     is_finite: bool
 
 
-def _run(step: TrainStep, *, training: bool) -> _Run:
-    """Run a step on a copy, and note each line that it runs of the user's code and of the libraries under that."""
-    trial, batch, lines, outcomes = step.copy(), probe.batch(step, probe.FEWEST_ROWS), [], []
+def _run(step: TrainStep, rows: int, *, training: bool) -> _Run:
+    """Run a step on a copy, and note each line that it runs of the user's code and of libraries other than torch."""
+    trial, batch, lines, outcomes = step.copy(), probe.batch(step, rows), [], []
 
     def see(frame: FrameType, event: str, _: Any) -> Any:
         if event == "line":
@@ -110,6 +113,10 @@ def _run(step: TrainStep, *, training: bool) -> _Run:
             return None
         return see
 
-    probe.run_hooked(lambda: outcomes.append(probe.score(trial, batch, training=training)), sys.settrace, see)
+    with ExitStack() as afterwards:
+        if gc.isenabled():  # A finaliser that ran in the middle would add its lines.
+            afterwards.callback(gc.enable)
+            gc.disable()
+        probe.run_hooked(lambda: outcomes.append(probe.score(trial, batch, training=training)), sys.settrace, see)
     loss, predictions, _ = outcomes[0]
     return _Run(lines, tuple(getattr(predictions, "shape", ())), bool(loss.isfinite()))

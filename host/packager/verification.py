@@ -183,13 +183,14 @@ class ReferenceCheck:
         self._sizes = {name: root_mean_square(array) for name, array in weights.items()}
         self._is_large = sum(math.prod(spec.shape) for spec in manifest.weights) >= _LARGE
         self._problem = _NOT_FINITE
-        self.lr = self._learning_rate(min(5, manifest.train.max_batch))
+        self.lr = self._learning_rate(manifest.train.min_batch if self._is_large else min(5, manifest.train.max_batch))
 
     @cached_property
     def _cases(self) -> Sequence[Iterable[_ReferenceTrial]]:
         manifest, lr = self._draft.manifest, self.lr
         shortest, longest = manifest.train.min_batch, min(manifest.train.max_batch, _MAX_ROWS)
-        several = (min(5, longest), min(3, longest), shortest) * _repeats(self._draft)
+        middle = shortest if self._is_large and longest < 3 else min(3, longest)
+        several = (min(5, longest), middle, shortest) * _repeats(self._draft)
         cases = [self._case(Trial(seed=0, lr=lr, rows=several))]
         if manifest.train.lengths or longest > several[0] or not self._is_large:  # Or else that began with the same.
             cases.append(self._case(Trial(seed=_SEEDS, lr=lr, rows=(longest,)), at="max"))
