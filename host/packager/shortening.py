@@ -1,6 +1,6 @@
 """Analysing a large language model on short sequences, since the analysis runs the model about forty times.
 
-The result is used only if, at the job's own lengths, the model runs the very same lines of Python in the same order.
+The result is used only if, at the job's own lengths, the model takes the very same path through its Python.
 Otherwise the analysis is repeated at those lengths. Programs are always traced and verified at the job's own lengths.
 """
 
@@ -90,33 +90,33 @@ def _runs_alike(short: TrainStep, whole: TrainStep, longer: _Sizes, rows: int) -
     for training in True, False:
         first, second = _run(short, rows, training=training), _run(whole, rows, training=training)
         stretched = tuple(longer.get(size, size) for size in first.predicted)
-        if sum(size in longer for size in first.predicted) > 1 or second != (first.lines, stretched, True):
+        if sum(size in longer for size in first.predicted) > 1 or second != (first.path, stretched, True):
             return False
     return True
 
 
 class _Run(NamedTuple):
-    lines: list[tuple[CodeType, int]]
+    path: list[tuple[CodeType, int]]
     predicted: tuple[int, ...]
     """The shape of the predictions."""
     is_finite: bool
 
 
 def _run(step: TrainStep, rows: int, *, training: bool) -> _Run:
-    """Run a step on a copy, and note each line that it runs of the user's code and of libraries other than torch."""
-    trial, batch, lines, outcomes = step.copy(), probe.batch(step, rows), [], []
+    """Run a step on a copy, and note each instruction that it runs of the user's code and of libraries but torch."""
+    trial, batch, path, outcomes = step.copy(), probe.batch(step, rows), [], []
 
     def see(frame: FrameType, event: str, _: Any) -> Any:
-        if event == "line":
-            lines.append((frame.f_code, frame.f_lineno))
-        elif frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_MODELS:
+        if event == "call" and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_MODELS:
             return None
+        frame.f_trace_opcodes = True  # One line may hold a branch.
+        path.append((frame.f_code, frame.f_lasti))
         return see
 
     with ExitStack() as afterwards:
-        if gc.isenabled():  # A finaliser that ran in the middle would add its lines.
+        if gc.isenabled():  # A finaliser that ran in the middle would add to the path.
             afterwards.callback(gc.enable)
             gc.disable()
         probe.run_hooked(lambda: outcomes.append(probe.score(trial, batch, training=training)), sys.settrace, see)
     loss, predictions, _ = outcomes[0]
-    return _Run(lines, tuple(getattr(predictions, "shape", ())), bool(loss.isfinite()))
+    return _Run(path, tuple(getattr(predictions, "shape", ())), bool(loss.isfinite()))
