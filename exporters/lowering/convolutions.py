@@ -1,11 +1,13 @@
-"""Choosing how to lower each convolution with the batch last, and whether that layout suits a graph at all.
+"""Choosing how to lower each convolution with the batch last, and where that layout pays.
 
 Every choice follows from shapes, by estimates in the unit of `tiles.PRODUCTS_PER_MOVE`. Nothing is timed.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import accumulate
 
 from exporters import ir
 from exporters.ir import Graph, Value
@@ -20,6 +22,7 @@ OPERATIONS = ("conv", "conv_input_grad", "conv_weight_grad")
 _SMOOTH = {"add", "sub", "mul", "div", "neg", "cast"}
 _DECIDING = (ELEMENTWISE - _SMOOTH) | {"max_pool", "max", "min", "argmax"}
 _MANY_PER_WEIGHT = 4
+_TRANSPOSE = 1.5  # The cost of transposing one element.
 
 
 def prepare(graph: Graph, rows: int) -> Graph:
@@ -90,20 +93,27 @@ def lower(node: Value, rows: int) -> Value | None:
     return winograd.lower(node, tiling) if tiling else im2col.RULES[node.op](node)
 
 
-def suits_batch_last(graph: Graph, rows: int, rival: Callable[[Value, int], float]) -> bool:
-    """Whether `lower` is cheaper in all than a back end's own kernels, whose `rival` cost leaves out the products.
+def batch_last_test(graph: Graph, rows: int, rival: Callable[[Value, int], float]) -> Callable[[Value], bool]:
+    """Return a test of whether a node should go to `lower`, and not to a back end's own kernels.
 
-    It is one choice for the whole graph, since a change of layout costs a transpose each way.
+    `rival` gives their cost, apart from the products. They do best on large images with few channels, as a network's
+    first layers have. A change of layout costs a transpose each way, so there is only one, at some size of image.
     """
-    saving = 0.0
+    savings, inputs = defaultdict[int, float](float), defaultdict[int, int](int)
     for node in (node for node in graph.nodes() if node.op in OPERATIONS):
+        level, largest = _positions(node, rows), max(size_at(each.size, rows) for each in (node, *node.args))
         if depthwise.is_depthwise(node):  # This has the batch last in any case.
-            saving += 2 * sum(size_at(each.size, rows) for each in (node, *node.args) if each.is_batched)
-        else:
-            tiling = _tiling(node, rows)
-            cost = winograd.cost(tiling, *_channels(node), rows) if tiling else _cost_by_patches(node, rows)
-            saving += rival(node, rows) + _products(node, rows) - cost
-    return saving >= 0
+            savings[level] += 2 * _TRANSPOSE * largest
+            continue
+        tiling = _tiling(node, rows)
+        cost = winograd.cost(tiling, *_channels(node), rows) if tiling else _cost_by_patches(node, rows)
+        savings[level] += rival(node, rows) + _products(node, rows) - cost
+        inputs[level] = max(inputs[level], size_at(node.args[0].size, rows))
+    levels = sorted(savings)
+    totals = dict(zip(levels, accumulate(savings[level] for level in levels), strict=True))
+    gains = {level: totals[level] - 2 * _TRANSPOSE * inputs[level] * (level != levels[-1]) for level in levels}
+    limit, _ = max([(0, 0.0), *gains.items()], key=lambda pair: pair[::-1])
+    return lambda node: _positions(node, rows) <= limit
 
 
 def patches(node: Value, rows: int) -> int:

@@ -56,12 +56,22 @@ def _unfold_apart(x: Value, windows: Windows, fill: float = 0) -> list[Value]:
 
 
 def _gather_taps(x: Value, windows: Windows, fill: float, which: slice) -> Value:
-    x, chosen = _padded(x, windows, fill), range(taps(windows))[which]
+    padded, chosen = _padded(x, windows, fill), range(taps(windows))[which]
     shape = (x.shape[0], len(chosen), *counts(windows), x.shape[-1])
-    if math.prod(shape) == x.size and keeps_order(windows):
-        return ir.reshape(x, shape)
-    index = ir.narrow(_tap_indices(windows), 0, chosen.start, len(chosen))
-    return ir.reshape(ir.take(ir.reshape(x, (x.shape[0], -1, x.shape[-1])), ir.reshape(index, [-1]), 1), shape)
+    if math.prod(shape) == padded.size and keeps_order(windows):
+        return ir.reshape(padded, shape)
+    index = ir.reshape(ir.narrow(_tap_indices(windows), 0, chosen.start, len(chosen)), [-1])
+    if padded is x or len(windows) == 1 or are_free(windows):
+        return ir.reshape(ir.take(_pixels(padded), index, 1), shape)
+    # Padding each row is slow, so the pixels' numbers are padded instead, with that of one more pixel.
+    count = math.prod(sizes(windows))
+    numbers = _padded(ir.reshape(ir.arange(count), (1, *sizes(windows))), windows, count)
+    index = ir.take(ir.reshape(numbers, [-1]), index, 0)
+    return ir.reshape(ir.take(ir.pad(_pixels(x), 1, 0, 1, fill), index, 1), shape)
+
+
+def _pixels(x: Value) -> Value:
+    return ir.reshape(x, (x.shape[0], -1, x.shape[-1]))
 
 
 def keeps_order(windows: Windows) -> bool:
@@ -117,7 +127,7 @@ def _fold_tiles(patches: Value, windows: Windows) -> Value:
     index = ir.permute(index, [axis + half for axis in range(rank) for half in (rank, 0)])
     index, is_cropped = ir.reshape(index, (1, *spans, 1)), all(is_at_most(0, each.overhang) for each in windows)
     index = _trimmed(index, windows) if is_cropped else index  # This spares a pass over the elements themselves.
-    x = ir.take(ir.reshape(patches, (channels, -1, batch)), ir.reshape(index, [-1]), 1)
+    x = ir.take(_pixels(patches), ir.reshape(index, [-1]), 1)
     x = ir.reshape(x, (channels, *index.shape[1:-1], batch))
     return x if is_cropped else _trimmed(x, windows)
 
@@ -136,8 +146,7 @@ def _is_gathered(windows: Windows) -> bool:
 
 
 def _fold_by_gathering(patches: Value, windows: Windows) -> Value:
-    channels, *_, batch = patches.shape
-    shares = ir.pad(ir.reshape(patches, (channels, -1, batch)), 1, 0, 1)
+    (channels, *_, batch), shares = patches.shape, ir.pad(_pixels(patches), 1, 0, 1)
     index = sources(windows, tap_step=math.prod(counts(windows)), position_step=1)
     parts = [ir.take(shares, ir.select(index, 0, reader), 1) for reader in range(index.shape[0])]
     return ir.reshape(sum(parts[1:], parts[0]), (channels, *sizes(windows), batch))

@@ -103,12 +103,13 @@ def scale_before_product(graph: Graph, rows: int) -> Graph:
     users = graph.users()
 
     def visit(node: Value, args: tuple[Value, ...]) -> Value:
-        if node.op == "mul" and node.args[0].op == "matmul" and args[1].size == 1 and len(users[node.args[0]]) == 1:
-            factors = list(args[0].args)
+        is_scaled = node.op == "mul" and args[1].size == 1 and under_reshape(node.args[0]).op == "matmul"
+        if is_scaled and len(users[node.args[0]]) == len(users[under_reshape(node.args[0])]) == 1:
+            factors = list(under_reshape(args[0]).args)
             smaller = min(factors, key=lambda factor: size_at(factor.size, rows))
             if size_at(smaller.size, rows) < size_at(node.size, rows):
                 factors[factors.index(smaller)] = smaller * ir.reshape(args[1], [])
-                return ir.matmul(*factors)
+                return ir.reshape(ir.matmul(*factors), node.shape)
         return node.with_args(args)
 
     return graph.map(visit)

@@ -123,11 +123,11 @@ def _keep_layout(node: Value) -> Value | None:
 
 
 def lower(graph: Graph, rows: int) -> Graph:
-    """Lower every convolution and pool, with the channels last unless the graph as a whole is better without."""
+    """Lower every convolution and pool, with the channels last where that is cheaper."""
     graph = convolutions.prepare(graph, rows)
-    is_batch_last = convolutions.suits_batch_last(graph, rows, _overhead)
+    is_batch_last = convolutions.batch_last_test(graph, rows, _overhead)
 
     def convolve(node: Value) -> Value | None:
-        return _WIDE[node.op](node) if _is_wide(node) and not is_batch_last else convolutions.lower(node, rows)
+        return _WIDE[node.op](node) if _is_wide(node) and not is_batch_last(node) else convolutions.lower(node, rows)
 
     return graph.rewrite(dict.fromkeys(im2col.RULES, _keep_layout) | dict.fromkeys(_WIDE, convolve))

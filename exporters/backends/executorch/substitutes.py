@@ -10,6 +10,7 @@ from exporters.ir import Graph, Value
 from exporters.lowering.rewrites import view
 
 _FINITE = 1e30  # A difference from a number under this never overflows to a wrong sign or comes to NaN.
+_LONG_RUN = 256  # Elements.
 _SATURATED = 200  # A sigmoid is exactly 0 or 1 by here, and XNNPACK's gives NaN for some far larger numbers.
 
 _ERF = (1.12837927, 0.102769055, -1.91826717e-4, -6.19789731e-4, 8.76399212e-5, -5.66903577e-6, 1.41894121e-7)
@@ -93,6 +94,16 @@ def _minimum(node: Value) -> Value | None:
     return _clamp(x, low_limit, high) if is_clamp else None
 
 
+def _pad(node: Value) -> Value | None:
+    """Pad the end of one axis by concatenating, which copies six times as fast, if the runs of memory are long."""
+    (x,), widths = node.args, node.attrs["widths"]
+    axis, *others = (axis for axis, pair in enumerate(widths) if any(pair))
+    if others or widths[axis][0] or node.dtype != "float32" or math.prod(x.shape[axis:]) < _LONG_RUN:
+        return None
+    margin = Value("full", (), ir.resized(x.shape, axis, widths[axis][1]), x.dtype, {"fill": float(node.attrs["fill"])})
+    return Value("concat", (x, margin), node.shape, x.dtype, {"axis": axis})
+
+
 def _expand(node: Value) -> Value | None:
     (x,) = node.args
     if (fill := ir.constant_scalar(x)) is not None:
@@ -145,6 +156,7 @@ _RULES = {
     "expand": _expand,
     "hold": lambda node: node.args[0],
     "minimum": _minimum,
+    "pad": _pad,
     "relu": lambda node: _clamp(node.args[0], 0, math.inf),
     "reshape": lambda node: view(node.args[0], node.shape),
     "sigmoid": lambda node: node.with_args((_clamp(node.args[0], -_SATURATED, _SATURATED),)),

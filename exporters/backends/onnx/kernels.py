@@ -9,6 +9,7 @@ slower when it must say where each maximum was. So training has a rule of its ow
 the general rules, with a transpose each way, for the rest.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -34,10 +35,10 @@ def choose_kernels(graph: Graph, rows: int) -> dict[str, Rule]:
         return {"conv": _conv, "conv_input_grad": _input_grad, "max_pool": _pool_for_inference}
     dense = (node for node in nodes if node.op in _NATIVE and not depthwise.is_depthwise(node))
     is_large = any(size_at(convolutions.patches(node, rows), rows) > _MAX_PATCHES for node in dense)
-    if not is_large or convolutions.suits_batch_last(graph, rows, _overhead):
+    if not is_large:
         return dict.fromkeys(_NATIVE, partial(convolutions.lower, rows=rows))
-    pools = _TRAINING_POOLS if "max_pool_grad" in operations else {"max_pool": _pool_for_inference}
-    return {**dict.fromkeys(_NATIVE, partial(_choose, rows)), **pools}
+    pools = _TRAINING_POOLS if "max_pool_grad" in operations else {"max_pool": _pool_where_it_lies}
+    return dict.fromkeys(_NATIVE, partial(_choose, convolutions.batch_last_test(graph, rows, _overhead), rows)) | pools
 
 
 def _overhead(node: Value, rows: int) -> float:
@@ -45,9 +46,9 @@ def _overhead(node: Value, rows: int) -> float:
     return (size_at(convolutions.patches(node, rows), rows) + convolutions.kernel_size(node, rows) * rows) * _IN_CACHE
 
 
-def _choose(rows: int, node: Value) -> Value | None:
-    if depthwise.is_depthwise(node):
-        return depthwise.lower(node, rows)
+def _choose(is_batch_last: Callable[[Value], bool], rows: int, node: Value) -> Value | None:
+    if is_batch_last(node) or depthwise.is_depthwise(node):
+        return convolutions.lower(node, rows)
     # A kernel of one tap needs no patches, so it stays in the layout that it is given.
     is_product = taps(node.attrs["windows"]) == 1 and node.args[0].op == "permute"
     return (im2col.RULES if is_product else _NATIVE)[node.op](node)
@@ -112,6 +113,10 @@ _NATIVE: dict[str, Rule] = {"conv": _conv, "conv_input_grad": _input_grad, "conv
 def _pool_for_inference(node: Value) -> Value | None:
     fits = all(max(window.padding, window.end_padding) < window.kernel for window in node.attrs["windows"])
     return node if fits else im2col.RULES[node.op](node)
+
+
+def _pool_where_it_lies(node: Value) -> Value | None:
+    return im2col.RULES[node.op](node) if node.args[0].op == "permute" else _pool_for_inference(node)
 
 
 def _for_training(rule: Rule, node: Value) -> Value | None:
