@@ -27,7 +27,7 @@ _TRANSPOSE = 1.5  # The cost of transposing one element.
 
 def prepare(graph: Graph, rows: int) -> Graph:
     """Apply the rewrites that need to see a convolution's neighbours."""
-    return _mark_rounding(_scale_kernels(graph, rows))
+    return _fold_affines(_mark_rounding(_scale_kernels(graph, rows)), rows)
 
 
 def _scale_kernels(graph: Graph, rows: int) -> Graph:
@@ -37,13 +37,12 @@ def _scale_kernels(graph: Graph, rows: int) -> Graph:
     def takes_scale(user: Value | None, scaled: Value) -> bool:
         if user is None or user.op not in ("conv_input_grad", "conv_weight_grad") or user.args[1] is scaled:
             return False
-        return kernel_of(user).size * _MANY_PER_WEIGHT <= size_at(scaled.size, rows)
+        return _has_small_kernel(user, scaled, rows)
 
     def is_movable(node: Value) -> bool:
         if node.op != "mul" or node.rank < 3 or node.args[0].shape != node.shape:
             return False
-        is_by_channel = node.args[1].shape == ir.resized((1,) * node.rank, 1, node.shape[1])
-        return is_by_channel and all(takes_scale(user, node) for user in users[node])
+        return _is_by_channel(node.args[1], node) and all(takes_scale(user, node) for user in users[node])
 
     def visit(node: Value, args: tuple[Value, ...]) -> Value:
         if node.op not in OPERATIONS or not is_movable(node.args[0]):
@@ -55,6 +54,38 @@ def _scale_kernels(graph: Graph, rows: int) -> Graph:
         return node.with_args((grad, other * scale))
 
     return graph.map(visit)
+
+
+def _fold_affines(graph: Graph, rows: int) -> Graph:
+    """Merge the scales and shifts after a convolution, as of a BatchNorm in eval mode, into its kernel and a bias."""
+    users = graph.users()
+    chains: dict[Value, tuple[Value, ir.Operand, ir.Operand]] = {}  # A node is the convolution, scaled and shifted.
+
+    def visit(node: Value, args: tuple[Value, ...]) -> Value:
+        if node.op == "conv":
+            chains[node] = node.with_args(args), 1, 0
+        is_link = node.op in ("add", "sub", "mul") and node.args[0] in chains and len(users[node.args[0]]) == 1
+        if not is_link or not _is_by_channel(args[1], args[0]):
+            return node.with_args(args)
+        conv, scale, shift = chains[node.args[0]]
+        scale, shift = scale * args[1] if node.op == "mul" else scale, ir.elementwise(node.op, shift, args[1])
+        chains[node] = conv, scale, shift
+        if not isinstance(scale, Value):
+            return node.with_args(args)
+        if not _has_small_kernel(conv, conv, rows):
+            return conv * scale + shift
+        return conv.with_args((conv.args[0], conv.args[1] * ir.along(scale, 0, conv.rank))) + shift
+
+    return graph.map(visit)
+
+
+def _is_by_channel(factor: Value, x: Value) -> bool:
+    return factor.shape == ir.resized((1,) * x.rank, 1, x.shape[1])
+
+
+def _has_small_kernel(node: Value, activation: Value, rows: int) -> bool:
+    """Whether it is clearly cheaper to scale a convolution's kernel than this activation."""
+    return kernel_size(node, rows) * _MANY_PER_WEIGHT <= size_at(activation.size, rows)
 
 
 def _mark_rounding(graph: Graph) -> Graph:
@@ -100,10 +131,10 @@ def batch_last_test(graph: Graph, rows: int, rival: Callable[[Value, int], float
     first layers have. A change of layout costs a transpose each way, so there is only one, at some size of image.
     """
     savings, inputs = defaultdict[int, float](float), defaultdict[int, int](int)
-    for node in (node for node in graph.nodes() if node.op in OPERATIONS):
+    for node in (node for node in graph.nodes() if node.op in OPERATIONS or is_packed(node)):
         level, largest = _positions(node, rows), max(size_at(each.size, rows) for each in (node, *node.args))
-        if depthwise.is_depthwise(node):  # This has the batch last in any case.
-            savings[level] += 2 * _TRANSPOSE * largest
+        if is_packed(node) or depthwise.is_depthwise(node):  # This has a layout of its own, for the rest to follow.
+            savings[level] += 2 * _TRANSPOSE * largest * (-1 if is_packed(node) else 1)
             continue
         tiling = _tiling(node, rows)
         cost = winograd.cost(tiling, *_channels(node), rows) if tiling else _cost_by_patches(node, rows)
@@ -114,6 +145,11 @@ def batch_last_test(graph: Graph, rows: int, rival: Callable[[Value, int], float
     gains = {level: totals[level] - 2 * _TRANSPOSE * inputs[level] * (level != levels[-1]) for level in levels}
     limit, _ = max([(0, 0.0), *gains.items()], key=lambda pair: pair[::-1])
     return lambda node: _positions(node, rows) <= limit
+
+
+def is_packed(node: Value) -> bool:
+    """Whether a node is a convolution by a constant kernel, which an engine packs once, on loading."""
+    return node.op in ("conv", "filter") and node.args[1].op in ("constant", "packed")
 
 
 def patches(node: Value, rows: int) -> int:

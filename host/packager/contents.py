@@ -33,7 +33,7 @@ from exporters.tracing.step import (
     trace_training,
 )
 from exporters.tracing.tables import on_touched_rows
-from host.packager import adapters, budget, domain, dp_sgd, forward, lengths, probe, tables
+from host.packager import adapters, budget, domain, dp_sgd, forward, lengths, prepacking, probe, tables
 from host.packager.programs import Programs
 from host.packager.spec import Analysis, BundleSpec
 from host.packager.totals import Totals
@@ -59,13 +59,17 @@ def compiled(
     programs = Programs(tuple(engines), predicts_in_training=analysis.reads_predictions)
     stages = {"train": training} | ({"descend": descent} if descent else {})
     weights = _weights(spec, step.network, set().union(*map(_changed_by, stages.values())))
+    frozen = _frozen_arrays(step.network, weights) if spec.device.max_memory is None else {}
+    stages = {name: prepacking.with_frozen_kernels(trace, frozen) for name, trace in stages.items()}
     by_row = tables.by_row(spec, analysis, training, weights)
     if by_row and spec.device.max_memory is None and not Planner(training, analysis.batch_size).is_cut(None):
         stages = on_touched_rows(stages, by_row)
     train = programs.add_stages(stages, analysis.min_batch, analysis.batch_size)
     train = train.replace(accumulation_steps=step.optimizer.accumulation_steps)
     summary = budget.summary_of(evaluation, spec, analysis)
-    evaluate = programs.add("evaluate", summary or evaluation, 1, analysis.batch_size)
+    evaluate = programs.add(
+        "evaluate", prepacking.with_frozen_kernels(summary or evaluation, frozen), 1, analysis.batch_size
+    )
     manifest, files = _describe(spec, analysis, tables.marked(weights, by_row), train, evaluate)
     if spec.is_dp_sgd:
         manifest = manifest.replace(split=_split(step, programs))
@@ -147,6 +151,13 @@ def _arrays(network: BoundModel, manifest: Manifest) -> dict[str, Tensors]:
             continue
         files.setdefault(file, {})[weight.name] = array_of(own[weight.name].to(getattr(torch, weight.dtype)))
     return files
+
+
+def _frozen_arrays(network: BoundModel, weights: Sequence[Weight]) -> Tensors:
+    """Return the float32 tensors that are the same on every device throughout the job."""
+    names = {each.name for each in weights if each.kind == "frozen" and not each.stored_as}
+    tensors = (network.tensors() | dict(network.placeholders)).items()
+    return {name: array_of(tensor) for name, tensor in tensors if name in names and tensor.dtype == torch.float32}
 
 
 def _weights(spec: BundleSpec, network: BoundModel, changing: Collection[str]) -> tuple[Weight, ...]:

@@ -96,9 +96,8 @@ def _is_wide(node: Value) -> bool:
     outputs, inputs, *kernel = kernel_of(node).shape
     # A first layer has few inputs, but if its patches are small they cost less than moving its output would.
     has_inputs = inputs >= _MANY_CHANNELS or inputs * math.prod(kernel) <= outputs
-    return (
-        node.attrs["groups"] == 1 and outputs >= _MANY_CHANNELS and has_inputs and not are_free(node.attrs["windows"])
-    )
+    suits = (outputs >= _MANY_CHANNELS and has_inputs) or _is_pointwise(node.attrs["windows"])
+    return node.attrs["groups"] == 1 and suits and not are_free(node.attrs["windows"])
 
 
 def _overhead(node: Value, rows: int) -> float:

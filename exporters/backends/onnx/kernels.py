@@ -35,7 +35,7 @@ def choose_kernels(graph: Graph, rows: int) -> dict[str, Rule]:
         return {"conv": _conv, "conv_input_grad": _input_grad, "max_pool": _pool_for_inference}
     dense = (node for node in nodes if node.op in _NATIVE and not depthwise.is_depthwise(node))
     is_large = any(size_at(convolutions.patches(node, rows), rows) > _MAX_PATCHES for node in dense)
-    if not is_large:
+    if not is_large and not any(convolutions.is_packed(node) and depthwise.is_depthwise(node) for node in nodes):
         return dict.fromkeys(_NATIVE, partial(convolutions.lower, rows=rows))
     pools = _TRAINING_POOLS if "max_pool_grad" in operations else {"max_pool": _pool_where_it_lies}
     return dict.fromkeys(_NATIVE, partial(_choose, convolutions.batch_last_test(graph, rows, _overhead), rows)) | pools
@@ -47,6 +47,8 @@ def _overhead(node: Value, rows: int) -> float:
 
 
 def _choose(is_batch_last: Callable[[Value], bool], rows: int, node: Value) -> Value | None:
+    if convolutions.is_packed(node):
+        return _conv(node)
     if is_batch_last(node) or depthwise.is_depthwise(node):
         return convolutions.lower(node, rows)
     # A kernel of one tap needs no patches, so it stays in the layout that it is given.

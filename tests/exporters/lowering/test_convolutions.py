@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import torch.nn.functional as F
@@ -133,3 +134,19 @@ def test_a_network_of_every_kind_of_block_trains_as_in_pytorch(monkeypatch):
     )
     assert_trains_as_pytorch(model, normal(2, 8, 7), rows=(8, 3))
     assert set(tilings) == set(convolutions.OPERATIONS)
+
+
+@pytest.mark.slow
+def test_a_frozen_backbones_depthwise_kernels_are_packed_unless_a_gradient_passes_through():
+    def block(stride):
+        layers = nn.Conv2d(6, 6, 3, stride, 1, groups=6), nn.BatchNorm2d(6), nn.ReLU6(), nn.Conv2d(6, 6, 1)
+        frozen = nn.Sequential(*layers, nn.BatchNorm2d(6)).requires_grad_(False)
+        for vector in (each for each in frozen.state_dict().values() if each.ndim == 1):
+            vector.uniform_(0.5, 2)
+        return Lambda(lambda m, x: m.frozen.eval()(x), frozen=frozen)
+
+    torch.manual_seed(0)
+    bundle = assert_trains_as_pytorch(nn.Sequential(block(2), nn.Conv2d(6, 6, 1), block(1)), normal(6, 9, 7))
+    for name, packed in ("train.onnx", 1), ("evaluate.onnx", 2):
+        constants = onnx.load_from_string(bytes(bundle.read(name))).graph.initializer
+        assert [list(each.dims) for each in constants].count([6, 1, 3, 3]) == packed
