@@ -66,9 +66,9 @@ def _gather_under_permute(node: Value) -> Value | None:
 
 
 class _OneHot(NamedTuple):
-    """Zeros, but for `weight` at `index` along `axis`. Both have the tensor's shape, with that axis of size 1."""
+    """Zeros, but for `weight` at `label` along `axis`. Both have the tensor's shape, with that axis of size 1."""
 
-    index: Value
+    label: Value
     weight: Value
     axis: int
 
@@ -98,11 +98,12 @@ def _as_one_hot(x: Value) -> _OneHot | None:
 def _through_view(hot: _OneHot, view: Value) -> _OneHot | None:
     if view.op == "permute":
         order = view.attrs["order"]
-        return _OneHot(ir.permute(hot.index, order), ir.permute(hot.weight, order), order.index(hot.axis))
-    before, classes = math.prod(hot.index.shape[: hot.axis]), view.args[0].shape[hot.axis]
+        return _OneHot(ir.permute(hot.label, order), ir.permute(hot.weight, order), order.index(hot.axis))
+    before, classes = math.prod(hot.label.shape[: hot.axis]), view.args[0].shape[hot.axis]
     for axis, size in enumerate(view.shape):
         if size == classes and math.prod(view.shape[:axis]) == before:
-            return _OneHot(*(ir.reshape(each, ir.resized(view.shape, axis, 1)) for each in hot[:2]), axis)
+            shape = ir.resized(view.shape, axis, 1)
+            return _OneHot(ir.reshape(hot.label, shape), ir.reshape(hot.weight, shape), axis)
     return None
 
 
@@ -117,6 +118,6 @@ def _one_hot_minus(node: Value) -> Value | None:
         return None
     # The other term's layout is that of the scores, and so the one that the gradient's readers want.
     order = other.attrs["order"] if other.op == "permute" else tuple(range(node.rank))
-    other, index, weight = (ir.permute(each, ir.inverse(order)) for each in (other, hot.index, hot.weight))
+    other, index, weight = (ir.permute(each, ir.inverse(order)) for each in (other, hot.label, hot.weight))
     negated = other.args[0] * -other.args[1] if other.op == "mul" else -other
     return ir.permute(ir.scatter(negated, index, weight, order[hot.axis], add=True), order)

@@ -234,7 +234,7 @@ class _Loop(torch.autograd.Function):
 
         of_outputs, of_end = given[0], grads[1:]
         if of_outputs is not None and not layer.reverse and _is_zero_until_last(ctx.recorder.value(of_outputs)):
-            of_outputs, of_end = None, [of_end[0] + of_outputs[-1], *of_end[1:]]
+            of_end, of_outputs = [of_end[0] + of_outputs[-1], *of_end[1:]], None
 
         def step(of_new: Tensors, slices: Tensors) -> tuple[Tensors, Tensors]:
             if of_outputs is not None:
@@ -244,7 +244,7 @@ class _Loop(torch.autograd.Function):
         sequences = [*layer.cell.slopes(kept), *layer.masks, *([] if of_outputs is None else [of_outputs])]
         of_start, (of_state, of_hidden) = ctx.recorder.loop(step, of_end, sequences, reverse=not layer.reverse)
         of_input = layer.cell.of_input_shares(of_state, of_hidden, kept)
-        of_weights = _Weights(
+        of_weights = (
             _of_matrix(of_input, x),
             _of_matrix(of_state, before),
             *(None if weights.input_bias is None else each.flatten(0, 1).sum(0) for each in (of_input, of_state)),

@@ -35,7 +35,7 @@ def arrange(graph: Graph, max_batch: int, *, is_repeated: bool = False) -> Graph
         if node.op != "matmul":
             return node.with_args(args)
         if is_repeated:  # The loop has chosen the form.
-            return _product(*args, transposed=_is_transpose(args[1]))
+            return _product(args[0], args[1], _is_transpose(args[1]))
         is_reused = len(users[node.args[1]]) >= _MANY_USES
         return replace(node, args=args, attrs={"turned": all(map(_is_transpose, users[node])), "reused": is_reused})
 

@@ -22,7 +22,7 @@ def arrange(graph: Graph, rows: int, *, is_repeated: bool) -> Graph:
         if node.op == "matmul" and args[0].rank == args[1].rank == 3:
             return node.with_args(tuple(map(_read_in_place, args)))
         if node.op == "add" and _is_plain_product(args[0]) and len(users[node.args[0]]) == 1:
-            return _bias_within(*args, rows) or new
+            return _bias_within(args[0], args[1], rows) or new
         if node.op == "permute" and is_repeated and _is_plain_product(args[0]):
             return _transposed_apart(args[0])
         return new
