@@ -33,6 +33,14 @@ _DEFAULT_TRAIN = {
     "executors": {"*": "@trainer"},
 }
 
+_DEFAULT_TRAIN_FOR_COLUMNS = _DEFAULT_TRAIN | {
+    "components": [
+        {"type": "Trainer.DLTrainer", "name": "trainer", "args": {"optimizer": "@adam"}},
+        {"type": "Optimizer.Adam", "name": "adam", "args": {"lr": 0.01}},
+    ]
+}
+"""A one-hot input is mostly zeros, so plain SGD moves the weights of all but the commonest values very slowly."""
+
 _TEXT_PLACES = {
     *((key,) for key in ("name", "classes", "label")),
     *(("data", key) for key in ("label", "client", "features", "split", "test_split")),
@@ -111,7 +119,9 @@ class _Draft:
     def _expand_train(self) -> None:
         train = self._keys.get("train")
         if train is None:
-            self._keys["train"] = _DEFAULT_TRAIN
+            data = self._keys.get("data")
+            has_columns = self._keys.get("columns") or (isinstance(data, Mapping) and data.get("columns"))
+            self._keys["train"] = _DEFAULT_TRAIN_FOR_COLUMNS if has_columns else _DEFAULT_TRAIN
         elif isinstance(train, Path):
             document = read_document(train)
             self._keys["train"], self._train_origin = document.value, document.origin

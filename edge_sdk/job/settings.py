@@ -294,7 +294,8 @@ class JobKeys(Schema):
     """`file.py:step`, where `step(model, batch)` returns the loss, or a dict of `loss` and further scalars; or `model`,
     for the model's own loss. By default the loss that the trainer names, or else the model's own."""
     train: dict[str, Any]
-    """What a device does with a task: a train config, or its file. By default one `Trainer.DLTrainer`."""
+    """What a device does with a task: a train config, or its file. By default one `Trainer.DLTrainer`, which under
+    `data.columns` uses Adam."""
     seed: Whole = 0
     """Decides the starting weights, the split of the data and the emulator's draws."""
     plugins: Annotated[tuple[Annotated[Plugin, PlainValidator(_plugin)], ...], BeforeValidator(_listed)] = ()

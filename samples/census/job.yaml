@@ -9,7 +9,7 @@ data:                       # python -m samples.census writes this
   test_fraction: 0.2
 
 federation:
-  rounds: 30
+  rounds: 20
   evaluate_every: 5
 
 evaluation:
