@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from device_runtime.bundle.archive import Bundle
 from device_runtime.bundle.manifest import Manifest
+from device_runtime.columns import as_written
 from device_runtime.engines import ENGINES
 from device_runtime.errors import EdgeError
 from device_runtime.interfaces import Dataset
@@ -18,6 +19,7 @@ from device_runtime.interrupts import stop_requests
 from device_runtime.specs import MetricSpec
 from edge_sdk.bundling import bundle_for, check_without_plugins, config_of, manifest_of_run, uploads_of_run
 from edge_sdk.job import Job, JobError
+from edge_sdk.job.columns import written_encodings
 from edge_sdk.job.data import JobData, load_data, load_test
 from edge_sdk.job.identity import identity_of
 from edge_sdk.job.settings import naming
@@ -92,16 +94,25 @@ def offer_of(
 
 
 def prepare(
-    job: Job, given: Path | None, *, run: Path | None = None, key: Path | None = None, with_test: bool = True
+    job: Job,
+    given: Path | None,
+    *,
+    run: Path | None = None,
+    key: Path | None = None,
+    with_test: bool = True,
+    earlier: Manifest | None = None,
 ) -> PreparedJob:
-    """Compile a job and sign it with `key`, unless its bundle is `given`, and check all that a host would rely on."""
+    """Compile a job and sign it with `key`, unless its bundle is `given`, and check all that a host would rely on.
+
+    The job keeps what was learnt of its columns by the `run`, or by the `earlier` job whose model it starts from.
+    """
     if given:
         bundle = _open_bundle(job, given)
         data = _data_if_needed(job, bundle.manifest)
         test = _test_beside_bundle(job, data, bundle.manifest) if with_test else None
     else:
         job = with_noise_of_run(run, job) if run else job
-        data = load_data(job, manifest_of_run(run)) if job.data else None
+        data = load_data(job, earlier or manifest_of_run(run)) if job.data else None
         bundle = _compile(job, data, key, run)
         fitted = data.fit(bundle.manifest) if data else None
         test = fitted.test if fitted and with_test else None
@@ -149,6 +160,8 @@ def _open_bundle(job: Job, path: Path) -> Bundle:
         time = bundle.manifest.holdout_time
         was["evaluation"] |= {"holdout_by": bundle.manifest.holdout_by, "time_column": time and time.column}
         now["evaluation"] |= {"holdout_by": job.evaluation.holdout_by, "time_column": job.evaluation.time_column}
+    if written := written_encodings(job):
+        was["columns"], now["columns"] = as_written(bundle.manifest.encodings), as_written(written)
     if isinstance(job.classes, dict):
         was["classes"] = {name: each.classes for name, each in bundle.manifest.labels.items() if name in job.classes}
         now["classes"] = job.classes

@@ -169,7 +169,8 @@ class Records:
     def chunks(self, names: Sequence[str]) -> Iterator[dict[str, Rows]]:
         """Yield these arrays or columns, some rows at a time, so that a file need not fit in memory.
 
-        Each keeps one dtype throughout. A delimited table's column is float64 if most of it is numbers, and else text.
+        Each keeps one dtype throughout. A delimited table's column is text or, if most of it is numbers, float64 with
+        NaN for each gap.
         """
         raise NotImplementedError
 

@@ -31,7 +31,7 @@ ENCODE_OR_LEAVE_OUT = (
 
 _VOTES_PER_COLUMN = 20
 _MISSING = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"}
-_FILL = "fill it in, or remove the row. A feature's gaps can also be filled by a rule in data.columns"
+_FILL = "fill it in, or remove the row. In a feature, `data.columns: auto` fills it"
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 
 # For each decimal mark, the characters that may group thousands beside it.
@@ -179,7 +179,8 @@ class Table(Columns):
             chunk: dict[str, Rows] = {}
             for name, position in positions.items():
                 column = self._column(position, [block], numbers)
-                chunk[name] = (column.numbers("correct it") if position in numeric else column.stripped()).values
+                field = column.numbers("correct it", with_gaps=True) if position in numeric else column.stripped()
+                chunk[name] = field.values
             yield chunk
 
     def label(self, name: str, classes: Sequence[str] | None) -> Field:
@@ -232,7 +233,7 @@ class Table(Columns):
         lead = 0
         for part in self._parts(position):
             are_numbers = np.isfinite(read_numbers(part, self._mark or "."))
-            gaps = 0 if are_numbers.all() else sum(cell.strip() in _MISSING for cell in part.split(CELL_END))
+            gaps = 0 if are_numbers.all() else sum(count for cell, count in Counter(part.split(CELL_END)).items() if is_gap(cell))
             lead += 2 * int(are_numbers.sum()) - len(are_numbers) + gaps
         return lead > 0
 

@@ -11,7 +11,7 @@ from device_runtime.cells import GAPS, DateFormat, category_key, moment_in
 from device_runtime.columns import MAX_VALUES, CategoryRule, DatePart, DateRule, NumberRule, Rule
 from device_runtime.data.encoding import keys_in, rescaled
 from device_runtime.data.records import Records, distinct
-from device_runtime.data.table import read_number
+from device_runtime.data.table import Mark, read_number
 from device_runtime.errors import DataError
 from device_runtime.tensors import Array
 
@@ -22,10 +22,11 @@ MOST_PROPOSED = 100
 
 _FEW = 20
 _SKEWED = 3.0
+_MARKS: tuple[Mark, ...] = (".", ",")
 _ID_NAME = re.compile(r"(^|[\W_])(id|Id|ID)$|[a-z](Id|ID)$")
 _CODE = re.compile(r"0[0-9]+")
 _VERSION = re.compile(r"(?!([0-9]{2}\.){2}[0-9]{2}$)[0-9]+(\.[0-9]+){2}")
-_WITH_UNIT = re.compile(r"-?[$€£¥₹] ?-?[0-9][0-9., ]*|-?[0-9][0-9., ]*[%$€£¥₹]")
+_WITH_UNIT = re.compile(r"-?[$€£¥₹] ?-?[0-9][0-9., ]*|-?[0-9][0-9., ]*[-%$€£¥₹]|\([0-9][0-9., ]*\)")
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _LIKE_A_DATE = re.compile(
     r"([a-z]+,? )?([0-9]{1,4}(?P<by>[-/.])[0-9]{1,2}(?P=by)[0-9]{1,4}|"
@@ -59,19 +60,19 @@ class Column:
         counts = self._counts
         if not counts:
             return self._left_out("it is empty")
-        filled, texts = sum(counts.values()), {key: self._spellings[key] for key in counts}
-        words = [
-            key for key, text in texts.items() if math.isnan(read_number(text)) and math.isnan(read_number(text, ","))
-        ]
-        in_words = sum(counts[key] for key in words)
-        is_code = _ID_NAME.search(self._name) or any(map(_CODE.fullmatch, texts.values()))
-        # A few words among many numbers are slips, which reading the numbers reports.
-        if not is_code and (in_words < filled / 50 or (len(words) <= 3 and len(counts) > _FEW)):
+        filled, words = sum(counts.values()), [key for key in counts if not _is_number(key, self._spellings[key])]
+        is_code = _ID_NAME.search(self._name) or any(map(_CODE.fullmatch, self._spellings.values()))
+        if not (words or is_code):
             return self._number()
         if sum(counts[key] for key in words if _LIKE_A_DATE.fullmatch(key)) > filled / 2 and (date := self._date()):
             return date
-        if words and all(map(_WITH_UNIT.fullmatch, words)) and in_words > filled / 2:
-            raise self._unsure(f"{texts[words[0]]!r:.60} has a unit; save plain numbers", "{type: category}")
+        if words and all(map(_WITH_UNIT.fullmatch, words)):
+            example = f"{self._spellings[words[0]]!r:.60}"
+            raise self._unsure(f"{example} has a unit, or an accountant's sign; save plain numbers", "{type: category}")
+        # Words among numbers are slips, which reading the numbers reports, unless all repeat, as 0, 1, 2 and 3+ may.
+        is_scale = len(counts) <= min(_FEW, filled / 3) and all(counts[key] > 1 for key in words)
+        if sum(counts[key] for key in words) < filled / 2 and not (is_code or is_scale):
+            return self._number()
         if len(counts) > max(_FEW, filled / 2):
             return self._left_out("nearly every row has a value of its own")
         if len(counts) > MOST_PROPOSED:
@@ -138,6 +139,10 @@ class Column:
             f"{self._records.origin}, column {self._name!r}: {problem}; or else leave it out of data.features, or list "
             f"the columns under data.columns, the others as `auto` and this one as {rule}"
         )
+
+
+def _is_number(*spellings: str) -> bool:
+    return any(not math.isnan(read_number(text, mark)) for text in spellings for mark in _MARKS)
 
 
 def _rounded(value: float, scale: float) -> float:

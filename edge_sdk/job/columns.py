@@ -77,6 +77,12 @@ def settle_columns(
     return job, _encodings(job, _chosen(job, given), training, earlier)
 
 
+def written_encodings(job: Job) -> dict[str, Encoding]:
+    """Return the encodings of a job that writes its rules in full, or none if they need a file or data."""
+    rules = job.column_rules
+    return settle_columns(job)[1] if isinstance(rules, dict) and not any(each.learns for each in rules.values()) else {}
+
+
 def encoded_feature(job: Job, name: str, encoding: Encoding) -> Feature:
     feature = Feature(shape=encoding.shape, dtype=encoding.dtype, encoding=encoding)
     if declared := (job.inputs or {}).get(name):

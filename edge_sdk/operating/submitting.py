@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from device_runtime.bundle.archive import Bundle
+from device_runtime.bundle.manifest import Manifest
 from device_runtime.errors import EdgeError
 from device_runtime.privacy.guarantee import Guarantee
 from device_runtime.privacy.local import filter_guarantee
@@ -29,7 +30,7 @@ from host import figures, home
 from host.service.admin_client import Facts, HostClient
 from host.service.standing import submission
 from host.service.standing.host import require_above
-from host.store.names import MODEL
+from host.store.names import BUNDLE, MODEL
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ class Start(NamedTuple):
     job: Facts
     version: int
     weights: Path
+    manifest: Manifest
 
     def __str__(self) -> str:
         return f"version {self.version:,} of {_name_of(self.job)}"
@@ -114,7 +116,7 @@ def _earlier_model(host: HostClient, wanted: str) -> Iterator[Start]:
         version = download_run(earlier, Path(folder), int(number) if has_version else None).version
         # The new job's report names the file that it started from.
         weights = Path(folder, MODEL).rename(Path(folder, f"{earlier.id}-v{version}.safetensors"))
-        yield Start(earlier.status(), version, weights)
+        yield Start(earlier.status(), version, weights, Bundle(Path(folder, BUNDLE)).manifest)
 
 
 def _prepare(job: Job, bundle: Path | None, key: Path | None, start: Start | None, *, with_test: bool) -> PreparedJob:
@@ -123,7 +125,7 @@ def _prepare(job: Job, bundle: Path | None, key: Path | None, start: Start | Non
         logger.info(f"Starting from {start}{', in the place of model.weights' if job.model.weights else ''}")
         job = job.replace(model=job.model.replace(weights=WeightsSettings(path=start.weights)))
     try:
-        return prepare(job, bundle, key=key, with_test=with_test)
+        return prepare(job, bundle, key=key, with_test=with_test, earlier=start.manifest if start else None)
     except EdgeError as error:
         if start and (origin := f"model.weights ({start.weights})") in str(error):
             problem = str(error).replace(origin, str(start)).partition(". To leave tensors")[0]

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from device_runtime.specs import Feature
@@ -81,6 +82,23 @@ def _with_unpadded_tokens(
         return x.replace(trial_ranges=((widest.start, widest.stop),))
 
     return {**features, **{name: unpadded(x) for name, x in tokens.items()}}, None
+
+
+def check_places(step: TrainStep) -> None:
+    """Refuse a model that fails on the last place of an encoded index, which some device's value would have."""
+    for name, feature in step.network.features.items():
+        if not (feature.encoding and feature.dtype == "int64"):
+            continue
+        places = [count or 1 for rule in feature.encoding.rules for count in rule.places]
+        examples = probe.batch(step, probe.few_rows(step.network))
+        examples.features[name][:] = torch.tensor(places).reshape(feature.shape) - 1
+        try:
+            probe.score(step.copy(), examples)
+        except CompileError as error:
+            raise CompileError(
+                f"the model fails on the highest index that data.columns can give its input {name!r}; give the "
+                f"embedding {' and '.join(f'{count:,}' for count in places):.200} rows, one being for unknowns"
+            ) from error
 
 
 def with_ranges(features: Features, source: Features) -> dict[str, Feature]:

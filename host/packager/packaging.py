@@ -71,6 +71,7 @@ def _analyse(spec: BundleSpec) -> Analysis:
     # Those three passes are repeated if the usual synthetic inputs do not suit the model.
     layers: dict[str, Layer] = {}
     step = domain.suited_step(spec.features, spec.model, step_for, trainer.batch_size)
+    domain.check_places(step)
 
     # 5. Classify the tensors. Needs a step that runs. Promises that frozen tensors never change, and that every buffer
     # which carries something from step to step is in the `state_dict`, and that each parameter is in one group.

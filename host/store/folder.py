@@ -14,21 +14,19 @@ from pathlib import Path
 from typing import Self
 
 import filelock
-import yaml
 
 from device_runtime import tensors
 from device_runtime.bundle.archive import Bundle
-from device_runtime.columns import as_written
 from device_runtime.engines.interface import Model
 from device_runtime.files import write_atomically
 from device_runtime.tensors import Tensors
 from host.records import RoundRecord, SeededNoise
+from host.store.columns import write_columns
 from host.store.identity import JobIdentity, differences
 from host.store.interface import Checkpoint
 from host.store.names import (
     BEST,
     BUNDLE,
-    COLUMNS,
     DATABASE,
     HISTORY,
     LIVE,
@@ -48,9 +46,6 @@ from host.store.sqlite import SqliteStore
 
 _RESULTS = (MODEL, BEST, REPORT, HISTORY, TABLE)
 _MOST_DIFFERENCES_SHOWN = 5
-_ABOVE_COLUMNS = (
-    "# How this run encodes its columns. To change that, edit a copy, and name the copy in `data.columns`.\n"
-)
 
 
 @contextmanager
@@ -138,7 +133,7 @@ class RunFolder:
                 shutil.rmtree(self.path / LIVE, ignore_errors=True)
                 for name in (BUNDLE, SPARE_BUNDLE):
                     copy_file(self.model.bundle.path, self.path / name)
-                self._write_columns()
+                write_columns(self.path, self.model.bundle.manifest)
             store = self._open_store()
             store.create(self.job, None if self.job.is_served else self._start)
             self._store = store
@@ -173,14 +168,6 @@ class RunFolder:
                 with suppress(OSError):  # Windows refuses while a program has the file open.
                     (self.path / name).unlink()
             self._has_results = False
-
-    def _write_columns(self) -> None:
-        manifest = self.model.bundle.manifest
-        if manifest.encodings:
-            classes = {name: list(label.classes) for name, label in manifest.labels.items() if label.classes}
-            keys = {"columns": as_written(manifest.encodings)} | ({"classes": classes} if classes else {})
-            text = yaml.safe_dump(keys, sort_keys=False, default_flow_style=None, allow_unicode=True, width=120)
-            write_atomically(self.path / COLUMNS, (_ABOVE_COLUMNS + text).encode())
 
     def _lock(self) -> None:
         self._cleanup.enter_context(locked(self.path))

@@ -35,6 +35,8 @@ def require_bridgeable(manifest: Manifest, settings: JobSettings) -> None:
         problem = (
             f"{job} has evaluation.devices or holdout, but NVFlare's devices train on all their examples and score none"
         )
+    elif manifest.encodings:
+        problem = f"{job} has data.columns, but NVFlare's devices give the model their data as it is"
     elif manifest.compression:
         problem = f"{job} has compression, but NVFlare's devices send and take only JSON"
     elif (values := messages.count_values(manifest)) > MAX_VALUES:

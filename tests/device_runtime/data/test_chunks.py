@@ -33,8 +33,7 @@ def test_the_whole_table_settles_each_chunks_marks_and_kinds():
     }
     with pytest.raises(DataError, match="row 305, column 'size': '4l' is not a finite"):
         joined(table(text + "4l;x\n"))
-    with pytest.raises(DataError, match=r"row 3, column 'b' \(the first of 2\): the cell is a missing value"):
-        joined(table("a,b\n1,2\n3,\n4,NA\n"))
+    np.testing.assert_equal(joined(table("a,b\n1,2\n3,\n4,?\n"))["b"], [2, np.nan, np.nan])
 
 
 @pytest.mark.parametrize(

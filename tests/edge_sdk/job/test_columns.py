@@ -62,6 +62,7 @@ def proposed(cells, name="a"):
         ([5, 5], {"type": "number", "fill": 5, "mean": 5}),
         (["US", " us", "BR", "NA"], {"type": "category", "values": ["BR", "US"]}),
         (["01234", "98765"], {"type": "category", "values": ["01234", "98765"]}),
+        ([0, 1, "3+"] * 3, {"type": "category", "values": ["0", "1", "3+"]}),
         (["1.2.3", "1.10.0"], {"type": "category", "values": ["1.10.0", "1.2.3"]}),
         (["31/01/2024", "01/02/2024"], {"type": "date", "format": "dmy", "parts": ["month", "weekday"]}),
         (["2023-01-31 08:00", "2024-01-31 09:00"], {"type": "date", "parts": ["year", "month", "weekday", "hour"]}),
@@ -84,6 +85,8 @@ def test_a_long_tail_gets_a_logarithm_and_an_id_is_no_amount():
         (["01/02/2024", "03/04/2024"], "may begin with the day or the month"),
         (["Jan 31, 2024"], "save dates as 2024-01-31"),
         (["12%", "7%"], "has a unit"),
+        (["12.5", "(3.75)"], "an accountant's sign"),
+        ([1.5, "#DIV/0!", 7], "'#DIV/0!' is not a finite number"),
         ([*range(30), "3O"], "record 30, field 'a': '3O' is not a finite number"),
     ],
 )
@@ -187,6 +190,13 @@ def test_a_run_its_export_and_a_host_without_data_encode_alike(tmp_path):
 
     grown = [*records, records[0] | {"age": 999, "town": "Rome"}]
     assert loaded(columns, grown, earlier=manifest).encodings == manifest.encodings != loaded(columns, grown).encodings
+
+
+@pytest.mark.slow
+def test_an_embedding_that_lacks_a_place_is_refused_before_any_device_meets_it(tmp_path):
+    columns = RULES | {"item": {"type": "category", "values": list(range(8)), "index": True}}
+    with pytest.raises(EdgeError, match="its input 'item'; give the embedding 9 rows"):
+        edge_sdk.package(out=tmp_path / "job.edge", model=Shop, columns=columns, label="buys", classes=["no", "yes"])
 
 
 def test_a_table_feeds_several_inputs_without_rules():
