@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,7 @@ def start(folder: Path, command: str) -> subprocess.Popen[str]:
     environment = os.environ | {"EDGE_SDK_HOME": str(folder / "home")}
     with (folder / "log").open("a") as log:
         call = [Path(sys.executable).with_name(program), *arguments]
-        return subprocess.Popen(call, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=log, text=True)
+        return subprocess.Popen(call, cwd=folder, env=environment, stdout=log, stderr=log, text=True)
 
 
 def peak_megabytes(process: subprocess.Popen[str], folder: Path) -> float:
@@ -57,9 +58,9 @@ def peaks(megabytes: float, layers: int) -> dict[str, float]:
         packager = peak_megabytes(start(folder, "edge-sdk package job.json -o job.edge --engines onnx"), folder)
         host = start(folder, "edge-sdk serve job.json --bundle job.edge --out run")
         try:
-            assert host.stdout
-            link = host.stdout.readline().strip()
-            device = peak_megabytes(start(folder, f"edge-device run {link} --data data.npz --state device"), folder)
+            while host.poll() is None and not (folder / "run" / "join.txt").exists():
+                time.sleep(0.1)
+            device = peak_megabytes(start(folder, "edge-device run run/join.txt --data data.npz --state own"), folder)
         except BaseException:
             host.kill()
             raise

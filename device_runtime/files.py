@@ -7,12 +7,13 @@ is the only place where the encoding of a user's file is decided.
 from __future__ import annotations
 
 import errno
+import hashlib
 import io
 import os
 import secrets
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, TextIO
@@ -91,6 +92,13 @@ def sync_folder(folder: Path) -> None:
 def write_atomically(path: Path, content: bytes | Iterator[memoryview], *, private: bool = False) -> None:
     with replacing(path, private=private) as file:
         file.writelines(content if isinstance(content, Iterator) else [content])
+
+
+def sha256_of(parts: Iterable[bytes | memoryview]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
 
 
 def is_disk_full(error: BaseException) -> bool:

@@ -43,9 +43,12 @@ def map_verified(path: Path, sha256: str) -> MappedFile | None:
         return MappedFile(file) if is_intact else None
 
 
-def is_mapped(view: object) -> bool:
-    """Return whether an array or a memoryview lies in a mapped file."""
-    return _file_of(view) is not None
+def read_verified(path: Path, sha256: str) -> bytes | memoryview | None:
+    """Return the file's content if it has that hash. A large file is mapped, and a small one is read."""
+    if path.stat().st_size <= _MAPPED_TOGETHER:
+        content = path.read_bytes()
+        return content if hashlib.sha256(content).hexdigest() == sha256 else None
+    return None if (mapped := map_verified(path, sha256)) is None else memoryview(mapped)
 
 
 def release(views: Iterable[object]) -> None:
@@ -56,10 +59,10 @@ def release(views: Iterable[object]) -> None:
             file.release(start, start + array.nbytes)
 
 
-def in_chunks(content: bytes | memoryview) -> Iterator[memoryview]:
+def in_chunks(content: bytes | memoryview, size: int = CHUNK_BYTES) -> Iterator[memoryview]:
     """Yield `content` a chunk at a time. If it is mapped, each chunk is released when the next is asked for."""
-    for start in range(0, len(content), CHUNK_BYTES):
-        yield (chunk := memoryview(content)[start : start + CHUNK_BYTES])
+    for start in range(0, len(content), size):
+        yield (chunk := memoryview(content)[start : start + size])
         release([chunk])
 
 

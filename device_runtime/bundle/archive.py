@@ -29,7 +29,7 @@ from device_runtime.bundle.manifest import FORMAT_VERSION, Manifest
 from device_runtime.bundle.migration import MIGRATED_VERSION, migrate
 from device_runtime.bundle.signers import Signers, fingerprint
 from device_runtime.errors import BundleError, ConfigError, EdgeError
-from device_runtime.files import open_file, replacing
+from device_runtime.files import open_file, replacing, sha256_of
 from device_runtime.mapping import CHUNK_BYTES, MappedFile, in_chunks, map_verified, release
 from device_runtime.schema import explain
 from device_runtime.tensors import Tensors
@@ -237,7 +237,7 @@ class Bundle:
 
     def _verify_file(self, file: BinaryIO, name: str, expected: str) -> None:
         span = self._span(name)
-        if _sha256(_chunks(file, span.start, len(span)) if span else [self.read(name)]) != expected:
+        if sha256_of(_chunks(file, span.start, len(span)) if span else [self.read(name)]) != expected:
             raise self._damaged(f"{name} does not match its hash")
 
     def _verify_checksum(self, file: BinaryIO) -> None:
@@ -255,13 +255,6 @@ def _chunks(file: BinaryIO, start: int, size: int) -> Iterator[bytes]:
     while chunk := file.read(min(size, CHUNK_BYTES)):
         size -= len(chunk)
         yield chunk
-
-
-def _sha256(chunks: Iterable[bytes | memoryview]) -> str:
-    digest = hashlib.sha256()
-    for chunk in chunks:
-        digest.update(chunk)
-    return digest.hexdigest()
 
 
 def _parts(content: Content) -> Iterator[memoryview]:
@@ -297,7 +290,7 @@ def as_written(manifest: Manifest, files: Mapping[str, Content], key: Ed25519Pri
 
 
 def _hashed(manifest: Manifest, files: Mapping[str, Content], key: Ed25519PrivateKey) -> Manifest:
-    hashes = {name: _sha256(_parts(content)) for name, content in files.items()}
+    hashes = {name: sha256_of(_parts(content)) for name, content in files.items()}
     return manifest.replace(signer=key.public_key().public_bytes_raw().hex(), files=hashes)
 
 

@@ -23,9 +23,10 @@ import filelock
 
 from device_runtime import tensors
 from device_runtime.client.migrations import FORMAT_VERSION, migrate
-from device_runtime.client.state import ClientState, Outgoing, StateStore
+from device_runtime.client.state import ClientState, Outgoing, Parts, StateStore
 from device_runtime.errors import EdgeError
-from device_runtime.files import is_disk_full, open_file, sync_folder, write_atomically
+from device_runtime.files import is_disk_full, open_file, sha256_of, sync_folder, write_atomically
+from device_runtime.mapping import read_verified
 from device_runtime.privacy.policy import ANY_TERMS, PrivacyPolicy
 from device_runtime.tensors import Tensors
 
@@ -75,9 +76,9 @@ class StateFolder(StateStore):
             raise
         self._tidy()
 
-    def save(self, memory: ClientState, body: bytes | None = None) -> None:
+    def save(self, memory: ClientState, body: Parts | None = None) -> None:
         if body is not None:
-            write_atomically(self._body_path(hashlib.sha256(body).hexdigest()), body, private=True)
+            write_atomically(self._body_path(sha256_of(body)), iter(body), private=True)
         content = memory.model_dump(mode="json")
         document = {"format_version": FORMAT_VERSION, "sha256": _checksum(content), "memory": content}
         if len(text := json.dumps(document, indent=1).encode()) > MAX_STATE_BYTES:  # It could not be read again.
@@ -89,17 +90,16 @@ class StateFolder(StateStore):
         if unused:
             self._tidy()
 
-    def body(self, outgoing: Outgoing) -> bytes | None:
+    def body(self, outgoing: Outgoing) -> bytes | memoryview | None:
         return _read_if_intact(self._body_path(outgoing.sha256))
 
     def close(self) -> None:
         self._lock.release()
 
     def _keep(self, kept: Tensors) -> str:
-        content = tensors.encode(kept)
-        digest = hashlib.sha256(content).hexdigest()
+        digest = sha256_of(tensors.encode_in_parts(kept))
         if _read_if_intact(self._kept_path(digest)) is None:
-            write_atomically(self._kept_path(digest), content, private=True)
+            write_atomically(self._kept_path(digest), tensors.encode_in_parts(kept), private=True)
         return digest
 
     def _recall(self, digest: str) -> Tensors:
@@ -171,13 +171,11 @@ class StateFolder(StateStore):
         )
 
 
-def _read_if_intact(path: Path) -> bytes | None:
+def _read_if_intact(path: Path) -> bytes | memoryview | None:
     """Return the content of a file that is named by its SHA-256, or None if it is missing or damaged."""
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return None
-    return content if hashlib.sha256(content).hexdigest() == path.stem else None
+    with suppress(OSError):
+        return read_verified(path, path.stem)
+    return None
 
 
 def _checksum(content: Any) -> str:

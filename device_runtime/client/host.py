@@ -111,7 +111,7 @@ class HostClient:
     def newest(self, credential: str) -> Version:
         return self._ask(Version, "GET", self._path(routes.NEWEST), self._device_headers(credential))
 
-    def upload(self, credential: str, ticket: str, body: bytes) -> Acknowledgement:
+    def upload(self, credential: str, ticket: str, body: bytes | memoryview) -> Acknowledgement:
         headers = self._device_headers(credential) | {"Content-Type": "application/octet-stream"}
         return self._ask(Acknowledgement, "PUT", self._path(routes.UPLOAD, ticket=ticket), headers, body)
 
@@ -175,7 +175,7 @@ class HostClient:
         return route.format(job=self._link.id, population=self._link.id, **quoted)
 
     def _ask(
-        self, expected: type[Expected], method: str, path: str, headers: dict[str, str], body: bytes = b""
+        self, expected: type[Expected], method: str, path: str, headers: dict[str, str], body: bytes | memoryview = b""
     ) -> Expected:
         with self._transport.request(method, path, headers, body) as response:
             content = response.read(MAX_ANSWER_BYTES)

@@ -9,7 +9,6 @@ Whenever it is killed, and whatever the network loses:
 - that it has helped to open a version's sum is stored before a share leaves, and it enters no other of that version.
 """
 
-import hashlib
 import logging
 import secrets
 from collections import Counter
@@ -27,6 +26,7 @@ from device_runtime.client.uploader import Uploader
 from device_runtime.client.waiting import AbortSignal, Outage, Step, bounded
 from device_runtime.errors import ResourceError, TemporaryError
 from device_runtime.failures import Aborted, Failure, stop_if_aborted
+from device_runtime.files import sha256_of
 from device_runtime.interfaces import DataSource
 from device_runtime.pipeline.readiness import Idle
 from device_runtime.pipeline.state import DeviceState
@@ -41,7 +41,7 @@ from device_runtime.protocol.messages import (
     Report,
     Task,
     context_of,
-    pack_upload,
+    upload_in_parts,
 )
 from device_runtime.randomness import Randomness
 from device_runtime.tensors import Tensors
@@ -351,8 +351,8 @@ class DeviceLoop:
         _log.info("%sVersion %d: %s%s", self._log_prefix, task.version, kind, outcome)
 
     def _store_answer(self, report: Report, update: Tensors, state: DeviceState, context: str | None = None) -> None:
-        body = pack_upload(report, update)
-        outgoing = Outgoing(ticket=report.ticket, sha256=hashlib.sha256(body).hexdigest(), context=context)
+        body = upload_in_parts(report, update)
+        outgoing = Outgoing(ticket=report.ticket, sha256=sha256_of(body), context=context)
         counted = bool(self._membership.counted or self._runtime.privacy or self._runtime.model.manifest.privacy)
         self._store.answer(self._job, outgoing, body, state, counted=counted)
         self.counts["failed"] += report.outcome in ("failed", "aborted")

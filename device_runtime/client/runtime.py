@@ -26,6 +26,7 @@ from device_runtime.engines.self_test import run_self_test
 from device_runtime.errors import BundleError, ConfigError
 from device_runtime.files import write_atomically
 from device_runtime.interfaces import DataSource, Filter
+from device_runtime.mapping import read_verified
 from device_runtime.pipeline.gate import Disclosure
 from device_runtime.pipeline.readiness import Idle
 from device_runtime.pipeline.runner import Pipeline
@@ -180,7 +181,7 @@ class JobRuntime:
                 limit = bundle.unpacked_size(WEIGHTS) + _ROOM_FOR_METADATA
                 path = self._cache.fetch(blob, download, what="the weights", limit=limit)
                 try:
-                    payload = tensors.decode(path.read_bytes())
+                    payload = tensors.decode(read_verified(path, blob.sha256) or b"")
                     self._versions[blob.sha256] = Codec.of_downloads(bundle.manifest).decode(payload)
                 except ValueError as error:
                     raise BundleError(f"the host's weights are unreadable ({error}); tell its operator") from error

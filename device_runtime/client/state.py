@@ -4,17 +4,21 @@ An answer, its privacy charge and the tensors that its task left behind are save
 these classes are the keys of `state.json`, so a change to one needs a migration in `migrations.py`.
 """
 
-import hashlib
+from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt
 
 from device_runtime import tensors
+from device_runtime.files import sha256_of
 from device_runtime.pipeline.state import DeviceState
 from device_runtime.protocol.link import JoinLink, Session
 from device_runtime.protocol.messages import Blob, EnrolmentResponse
 from device_runtime.schema import Digest, Schema
 from device_runtime.tensors import Tensors
+
+Parts = Sequence[memoryview]
+"""The bytes of an answer, in parts, so that a large update is stored without a copy."""
 
 Status = Literal["pending", "settled", "rejected"]
 """An answer is `settled` once it is acknowledged or too late, and `rejected` if it will never be sent."""
@@ -170,7 +174,7 @@ class StateStore:
         else:
             self.amend(job, store_generation=generation)
 
-    def answer(self, job: str, outgoing: Outgoing, body: bytes, state: DeviceState, *, counted: bool) -> None:
+    def answer(self, job: str, outgoing: Outgoing, body: Parts, state: DeviceState, *, counted: bool) -> None:
         """Store a task's answer together with the state that it left, all or nothing."""
         before = self.memory.jobs[job]
         membership = before.replace(
@@ -182,19 +186,19 @@ class StateStore:
         )
         self.save(self.memory.with_job(job, membership).replace(device=state.replace(kept={})), body)
 
-    def save(self, memory: ClientState, body: bytes | None = None) -> None:
+    def save(self, memory: ClientState, body: Parts | None = None) -> None:
         """Store `memory`, together with the `body` of a new `Outgoing` in it, all or nothing."""
         is_pending = any(job.is_pending for job in memory.jobs.values())
-        self.memory, self._body = memory, (body or self._body) if is_pending else None
+        self.memory, self._body = memory, (b"".join(body or ()) or self._body) if is_pending else None
 
-    def body(self, outgoing: Outgoing) -> bytes | None:
+    def body(self, outgoing: Outgoing) -> bytes | memoryview | None:
         """Return the bytes of an answer, or None if they have been lost or discarded."""
         return self._body
 
     def _keep(self, kept: Tensors) -> str:
         """Store a job's local tensors, and return the digest by which `_recall` finds them."""
         self._kept = kept
-        return hashlib.sha256(tensors.encode(kept)).hexdigest()
+        return sha256_of(tensors.encode_in_parts(kept))
 
     def _recall(self, digest: str) -> Tensors:
         return self._kept

@@ -21,6 +21,7 @@ from urllib3.connection import HTTPConnection, HTTPSConnection
 from device_runtime.client.waiting import AbortSignal
 from device_runtime.errors import EdgeError
 from device_runtime.failures import Aborted, stop_if_aborted
+from device_runtime.mapping import in_chunks
 from device_runtime.protocol.link import JoinLink, split_url
 
 CONNECT_SECONDS = 10.0
@@ -49,7 +50,7 @@ class Transport:
 
     @contextmanager
     def request(
-        self, method: str, path: str, headers: Mapping[str, str], body: bytes = b""
+        self, method: str, path: str, headers: Mapping[str, str], body: bytes | memoryview = b""
     ) -> Iterator[urllib3.HTTPResponse]:
         """Yield the response, unread. A fault of the network, here or within the block, raises HostUnavailable."""
         stop_if_aborted(self._signal)
@@ -74,7 +75,7 @@ class Transport:
             self._connection = None
 
     def _send(
-        self, method: str, path: str, headers: Mapping[str, str], body: bytes
+        self, method: str, path: str, headers: Mapping[str, str], body: bytes | memoryview
     ) -> tuple[urllib3.HTTPResponse, socket.socket]:
         def send_over(connection: HTTPConnection) -> tuple[urllib3.HTTPResponse, socket.socket]:
             sock = connection.sock
@@ -98,11 +99,11 @@ class Transport:
         self._connection = self._connect_abortably()
         return send_over(self._connection)
 
-    def _chunks(self, body: bytes) -> Iterator[bytes]:
+    def _chunks(self, body: bytes | memoryview) -> Iterator[bytes]:
         """Yield the body in pieces. The time limit is for each, so a slow upload is not taken for a dead one."""
-        for start in range(0, len(body), CHUNK_BYTES):
+        for chunk in in_chunks(body, CHUNK_BYTES):
             stop_if_aborted(self._signal)
-            yield body[start : start + CHUNK_BYTES]
+            yield bytes(chunk)
 
     def _connect_abortably(self) -> HTTPConnection:
         """Connect on a thread that an abort can leave behind, since nothing interrupts the look-up of a name."""

@@ -154,7 +154,11 @@ class SecAggAttempt:
     """
 
     def __init__(
-        self, manifest: Manifest, context: str, body: bytes, on_unmask: Callable[[str], None] = lambda alias: None
+        self,
+        manifest: Manifest,
+        context: str,
+        body: bytes | memoryview,
+        on_unmask: Callable[[str], None] = lambda alias: None,
     ) -> None:
         """`body` is the upload that a job without a secure sum would have been sent.
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from device_runtime import mapping
 from device_runtime.bundle.manifest import Manifest
 from device_runtime.bundle.planning import DEFAULT_LR, scheduled_rate
 from device_runtime.config import ComponentResolver, TrainConfig
@@ -242,7 +243,9 @@ def _update(training: TrainingRun, received: Tensors, names: Sequence[str], *, b
 def _change(old: Array, new: Array) -> Array:
     """Return new minus old. It overwrites a step's output, which is in the cache, as a fresh array would not be."""
     is_ours = new.flags.writeable and not np.may_share_memory(new, old)  # An untouched tensor is still the caller's.
-    return np.asarray(np.subtract(new, old, out=new if is_ours else None))
+    change = np.asarray(np.subtract(new, old, out=new if is_ours else None))
+    mapping.release([old])
+    return change
 
 
 def _read_transforms(transforms: Any) -> tuple[list[Transform], list[Transform]]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from device_runtime import mapping
 from device_runtime.bundle.archive import Bundle
 from device_runtime.bundle.manifest import CARRIED, Lengths, Program, Slot, SplitStep, Stage, with_mu
 from device_runtime.engines import ENGINES, import_engine
@@ -295,6 +296,7 @@ class CompiledTraining:
         self._program, self._start, self._slots, self._draws = program, start, slots, draws
         self.accumulated = 0
         self.tables = program.start_tables(start, slots)
+        self._has_stepped = False
 
     def step(self, batch: Batch) -> StepOutput | None:
         """Train on up to `max_batch` rows. A batch under `min_batch` is skipped, and gives None."""
@@ -310,7 +312,9 @@ class CompiledTraining:
         """Make a step of the batches that wait, if any do."""
         if self.accumulated:
             self._program.descend(self._slots)
-            self.accumulated = 0
+            if not self._has_stepped:  # No later step reads the weights that the task began with.
+                mapping.release(self._start.values())
+            self.accumulated, self._has_stepped = 0, True
 
     def rewind(self, names: Iterable[str]) -> None:
         """Put the named tensors back as they were when the task began."""

@@ -256,7 +256,12 @@ def version_in(context: str) -> int:
 
 def pack_upload(report: Report, update: Tensors) -> bytes:
     """Return an upload, which is one safetensors file of the update with the report as JSON in its metadata."""
-    return tensors.encode(update, {"report": report.model_dump_json(exclude_defaults=True)})
+    return b"".join(upload_in_parts(report, update))
+
+
+def upload_in_parts(report: Report, update: Tensors) -> list[memoryview]:
+    """Return an upload as views of the update, which is not copied."""
+    return [*tensors.encode_in_parts(update, {"report": report.model_dump_json(exclude_defaults=True)})]
 
 
 def unpack_upload(body: bytes | memoryview) -> tuple[Report, Tensors]:

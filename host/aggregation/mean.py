@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from device_runtime.rows import Rows, indices_in, rows_of, values_in
-from device_runtime.tensors import Tensors
+from device_runtime.tensors import Array, Tensors
 from host.aggregation.layout import UpdateLayout, bounded
 
 _SLICE = 1 << 14
@@ -79,9 +79,9 @@ class Mean:
         return _added(left, right.totals, right.weight, 1)
 
     def finish(self, partial: PartialSum) -> Tensors:
-        """Return the mean update Δ, in float64. It is empty if the total weight is zero."""
+        """Return the mean update Δ, in float64 and in the sum's own memory. It is empty if the total weight is zero."""
         weight = max(partial.weight, self.least_weight)
-        return partial.totals | {name: total / weight for name, total in values_in(partial.totals).items()}
+        return partial.totals | {name: _divided(total, weight) for name, total in values_in(partial.totals).items()}
 
     def weight_of(self, examples: int | None) -> int:
         """Return n_k."""
@@ -109,6 +109,11 @@ def _added(partial: PartialSum, update: Tensors, weight: int, factor: float) -> 
             total[start : start + _SLICE] += widened
     partial.weight += weight
     return partial
+
+
+def _divided(total: Array, weight: int) -> Array:
+    is_ours = isinstance(total, np.ndarray) and total.flags.writeable  # A worker's sum may be read-only.
+    return np.divide(total, weight, out=total if is_ours else None)
 
 
 def _scaled(partial: PartialSum, factor: float) -> PartialSum:

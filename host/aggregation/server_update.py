@@ -56,7 +56,7 @@ class Diverged(EdgeError):
 class Accumulator(Protocol[T]):
     """Folds updates into a total, in memory that does not grow with their number, and reduces that to one update.
 
-    `add` and `merge` may change the totals that they are given, so use only what they return.
+    `add`, `merge` and `finish` may change the totals that they are given, so use only what they return.
     """
 
     def init(self) -> T: ...

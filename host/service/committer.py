@@ -314,12 +314,15 @@ class Committer:
     async def _advance(self, total: Total) -> Blob:
         """Make the version of a round that has closed, and write its files. Only the next commit makes them count."""
         state = self.state
+        self.intake.rest()
         await self._thread.run(self._store.require_intact, total)
         for each in sums_in(total):
             each.totals = self.intake.layout.named(each.totals)
         step = await self._thread.run(state.run.server_step, total, Randomness(), self._results.score)
         state.advance(step, await self._write_state(step))
-        return await self._thread.run(self._store.weights.write, step.weights)
+        blob = await self._thread.run(self._store.weights.write, step.weights)
+        self._results.at_hand = {blob.sha256: step.weights}
+        return blob
 
     async def _write_state(self, step: StepResult) -> Blob | None:
         return await self._thread.run(self._store.states.write, step.server_state) if step.server_state else None

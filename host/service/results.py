@@ -61,6 +61,8 @@ class Results:
         """The ε at the last commit. It may be above the last version's, since a device pays when it trains."""
         self.scored: list[RoundRecord] = []
         """The records that have gained their scores, until the committer has saved them."""
+        self.at_hand: dict[str, Tensors] = {}
+        """The newest weights by their file's hash. They are in memory already, so need not be read again."""
         self._due: deque[int] = deque(maxlen=MAX_AWAITING_SCORES)
         self._queue: asyncio.Queue[RoundRecord] = asyncio.Queue()
         self._thread = OwnThread("edge-results")
@@ -141,7 +143,7 @@ class Results:
         history = [unsaved.get(record.version, record) for record in self._store.history()]
 
         def weights_of(version: int) -> Tensors:
-            return self._store.weights.read(versions[version])
+            return self._weights_in(versions[version])
 
         metrics, scored = await self._thread.run(
             lambda: write_last_model(self._folder, weights_of(max(versions)), history, self._score)
@@ -209,11 +211,14 @@ class Results:
         self.scored.append(record)
         return record
 
+    def _weights_in(self, blob: Blob) -> Tensors:
+        return self.at_hand.get(blob.sha256) or self._store.weights.read(blob)
+
     def _score(self, version: Blob | Tensors) -> dict[str, float] | None:
         if self._settings.score is None:
             return None
         try:
-            return self._settings.score(self._store.weights.read(version) if isinstance(version, Blob) else version)
+            return self._settings.score(self._weights_in(version) if isinstance(version, Blob) else version)
         except (EdgeError, OSError) as error:  # A score that is missing must not stop the training.
             log("evaluation failed", logging.ERROR, name=self._settings.identity.name, reason=str(error))
             return None

@@ -37,7 +37,7 @@ def bundle(tmp_path, manifest):
 
 
 def test_a_released_tensor_takes_no_memory_and_keeps_its_values(bundle):
-    assert all(array.ctypes.data % 8 == 0 and mapping.is_mapped(array.T[1:]) for array in bundle.frozen.values())
+    assert all(array.ctypes.data % 8 == 0 for array in bundle.frozen.values())
     for number, array in enumerate(bundle.frozen.values()):
         assert array.max() == number
         assert 8 * MB <= resident(bundle.path) <= 14 * MB
