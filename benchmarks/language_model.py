@@ -41,13 +41,13 @@ def build(billion: bool = False):
 def write_job(folder: Path, options: argparse.Namespace) -> None:
     tokens = np.random.default_rng(0).integers(32_000, size=(2 * ROWS, TOKENS))
     safetensors.numpy.save_file({"input_ids": tokens, "labels": tokens}, folder / "rows.safetensors")
-    np.savez(folder / "rows.npz", input_ids=tokens, labels=tokens)
+    np.savez(folder / "rows.npz", input_ids=tokens, labels=tokens, user=np.zeros(len(tokens), int))
     trainer = {"type": "Trainer.DLTrainer", "name": "trainer", "args": {"batch_size": ROWS, "optimizer": "@adamw"}}
     job = {
         "model": {"build": f"{__file__}:build", "args": {"billion": options.billion}, "frozen_dtype": options.dtype},
         "objective": "model",
         "train": {"components": [trainer, {"type": "Optimizer.AdamW", "name": "adamw", "args": {"lr": 0.001}}]},
-        "data": {"path": "rows.npz", "features": ["input_ids"], "label": "labels"},
+        "data": {"path": "rows.npz", "features": ["input_ids"], "label": "labels", "client": "user"},
         "device": {"max_memory": options.max_memory or ("1GB" if options.billion else "400MB")},
         "federation": {"rounds": 1, "devices_per_round": 1, "round_timeout": 3600},
     }

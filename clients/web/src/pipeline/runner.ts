@@ -196,7 +196,10 @@ export class Pipeline {
 
   /** Return the model's output for rows that have no label, after the trainer's `pre` transforms. */
   async predict(weights: Tensors, features: Tensors, state: DeviceState): Promise<Tensor> {
-    const { labels, evaluate } = this.#model.manifest;
+    const { labels, evaluate, summarised } = this.#model.manifest;
+    if (summarised) {
+      throw new ConfigError("This job gives no prediction, to save memory. Run the job's exported or promoted model.");
+    }
     if (!evaluate.stages.some(({ outputs }) => outputs.some(({ role }) => role === "prediction"))) {
       throw new ConfigError("This job's objective gives no prediction. Run the job's exported or promoted model.");
     }
