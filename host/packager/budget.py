@@ -38,7 +38,8 @@ _ENGINE_BYTES = 14_000_000
 _STEP = 1.1
 """An estimate that proves too low is raised by this factor, as often as it takes."""
 _NOISE = 0.02
-_TRIES = 3
+_TRIES = 4
+"""The last is always of the leanest programs."""
 
 Drafting = Callable[[Manifest, Any], AbstractContextManager[Bundle]]
 """Writes a bundle of a manifest and its files, which lasts as long as the context."""
@@ -62,25 +63,23 @@ def fit(programs: Programs, manifest: Manifest, drafting: Drafting) -> tuple[Man
     fixed = reserved + _held_bytes(manifest)
     if budget is None:
         emitted = programs.emit(manifest, None)
-        return _stating(emitted, fixed + emitted.loaded_bytes + emitted.work_bytes)
+        return _stating(emitted, fixed + emitted.estimate)
 
-    loaded, shrink, needs = 0, 1.0, dict[int, int]()
-    for attempt in range(_TRIES + 1):
-        emitted = programs.emit(manifest, room := 0 if attempt == _TRIES else int((budget - fixed - loaded) * shrink))
-        if not loaded and fixed + (loaded := emitted.loaded_bytes) + emitted.work_bytes > budget:
-            emitted = programs.emit(manifest, room := budget - fixed - loaded)
-        estimate = fixed + emitted.loaded_bytes + emitted.work_bytes
+    room, needs = budget - fixed, dict[int, int]()
+    for tries_left in reversed(range(_TRIES)):
+        emitted = programs.emit(manifest, room if tries_left else 0)
+        estimate = fixed + emitted.estimate
         if estimate not in needs:
             needs[estimate] = reserved + _measured(emitted, drafting)
-            logger.debug("With %d bytes for work, the estimate is %d and the need %d", room, estimate, needs[estimate])
+            logger.debug("With %d bytes of room, the estimate is %d and the need %d", room, estimate, needs[estimate])
         if (need := needs[estimate]) <= budget:
-            steps = max(math.ceil(math.log(need / estimate, _STEP)), 0)
-            return _stating(emitted, estimate * _STEP**steps, budget)
-        if emitted.work_bytes > room:  # These were the leanest programs.
-            break
-        share = emitted.work_bytes / (emitted.work_bytes + need - budget)
-        shrink *= emitted.work_bytes / room * _STEP ** (math.floor(math.log(share, _STEP)) - 1)
-    raise _refusal(budget, need, reserved)
+            return _stating(emitted, estimate * _STEP ** _steps(need / estimate), budget)
+        room = int(min(room, emitted.estimate) / _STEP ** (1 + _steps((need - fixed) / max(budget - fixed, 1))))
+    raise _refusal(budget, min(needs.values()), reserved)
+
+
+def _steps(ratio: float) -> int:
+    return math.ceil(math.log(max(ratio, 1), _STEP))
 
 
 def _measured(emitted: Emitted, drafting: Drafting) -> int:

@@ -10,17 +10,12 @@ from exporters.staging.planning import Plan, Planner
 from exporters.staging.stages import fingerprint
 from exporters.tracing.step import Trace
 
-_SESSION_BYTES, _NODE_BYTES = 300_000, 8_000
-"""What a device holds for each file that it loads, and for each node in it."""
-
 
 class Emitted(NamedTuple):
     manifest: Manifest
     files: dict[str, bytes]
-    work_bytes: int
-    """The estimated peak of the programs' own work."""
-    loaded_bytes: int
-    """The estimated size of the programs once they are loaded."""
+    estimate: int
+    """The estimated bytes of the loaded programs and of their work, at its peak."""
 
 
 class Programs:
@@ -47,8 +42,15 @@ class Programs:
         return Program(stages=tuple(stages), min_batch=least, max_batch=most, lengths=ranges)
 
     def emit(self, manifest: Manifest, room: int | None) -> Emitted:
-        """Write every program, so that its work takes no more than `room` if that can be done."""
-        plans = {name: self._plan(name, room) for name in self._traces}
+        """Write every program, so that together they take no more than `room` bytes, if that can be done.
+
+        Only one runs at a time, but each holds some memory throughout. So the step, which needs the most, is planned
+        last, in what the others leave.
+        """
+        plans: dict[str, Plan] = {}
+        for name in sorted(self._traces, key=lambda name: name in ("train", "gradient")):
+            lasting = sum(plan.need.lasting for plan in plans.values())
+            plans[name] = self._plan(name, None if room is None else room - lasting)
         writer = _Writer(self._engines)
         stages = {name: writer.stages(name, plan) for name, plan in plans.items()}
         manifest = _with_stages(manifest, stages)
@@ -56,8 +58,9 @@ class Programs:
             engine: list_operators(engine, {writer.files[stage.files[engine]] for stage in manifest.stages})
             for engine in self._engines
         }
-        work = sum(plan.pooled_bytes for plan in plans.values()) + max(plan.passing_bytes for plan in plans.values())
-        return Emitted(manifest.replace(operators=operators), writer.files, work, writer.loaded)
+        needs = [plan.need for plan in plans.values()]
+        estimate = sum(need.lasting for need in needs) + max(need.passing for need in needs)
+        return Emitted(manifest.replace(operators=operators), writer.files, estimate)
 
     def _plan(self, name: str, room: int | None) -> Plan:
         """A step that is large enough to be cut gives no predictions that nothing reads."""
@@ -80,7 +83,6 @@ class _Writer:
         self._engines = engines
         self._written: dict[Hashable, dict[str, str]] = {}
         self.files: dict[str, bytes] = {}
-        self.loaded = 0
 
     def stages(self, name: str, plan: Plan) -> list[Stage]:
         stages, is_cut = [], len(plan.stages) > 1
@@ -92,7 +94,6 @@ class _Writer:
         return stages
 
     def _write(self, stem: str, trace: Trace, rows: int) -> dict[str, str]:
-        self.loaded += _SESSION_BYTES + _NODE_BYTES * len(trace.graph.nodes())
         names = {engine: stem + backend_for(engine).SUFFIX for engine in self._engines}
         self.files |= {name: backend_for(engine).emit(trace.graph, rows) for engine, name in names.items()}
         return names
