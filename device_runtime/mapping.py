@@ -25,6 +25,9 @@ class MappedFile(mmap.mmap):
     def __new__(cls, file: BinaryIO) -> "MappedFile":
         return super().__new__(cls, file.fileno(), 0, access=mmap.ACCESS_READ)
 
+    def __reduce__(self) -> tuple[type[bytes], tuple[bytes]]:
+        return bytes, (bytes(self),)
+
     def release(self, start: int = 0, stop: int | None = None) -> None:
         """Give back the pages of the whole file, or those of a part and its neighbours."""
         if not hasattr(mmap, "MADV_DONTNEED"):  # Windows trims a process's pages by itself.

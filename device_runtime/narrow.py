@@ -5,11 +5,13 @@ A device never calls this while it trains, since the programs widen their own in
 """
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 
 import numpy as np
 
+from device_runtime.mapping import release
 from device_runtime.specs import FrozenDType, Weight
-from device_runtime.tensors import Array, Tensors
+from device_runtime.tensors import Array, Deferred, Tensors
 
 _NARROWEST_FIRST: tuple[FrozenDType, ...] = ("int4", "int8", "float16")
 
@@ -39,6 +41,23 @@ def state_dict(specs: Iterable[Weight], stored: Mapping[str, Array]) -> Tensors:
     """Return each tensor as the model has it, under all of its names."""
     arrays = ((spec, tensor_of(spec, stored)) for spec in specs)
     return {name: array for spec, array in arrays for name in (spec.name, *spec.aliases)}
+
+
+def deferred_state_dict(specs: Iterable[Weight], stored: Mapping[str, Array]) -> dict[str, Array | Deferred]:
+    """Do as `state_dict` does, for writing to a file, so that only one tensor at a time is wide."""
+
+    def widened(spec: Weight) -> Array:
+        array = tensor_of(spec, stored)
+        release(stored[part.name] for part in spec.parts)
+        return array
+
+    return {
+        name: Deferred(spec.shape, np.dtype(spec.dtype), partial(widened, spec))
+        if spec.stored_as
+        else stored[spec.name]
+        for spec in specs
+        for name in (spec.name, *spec.aliases)
+    }
 
 
 def frozen_dtype(specs: Iterable[Weight]) -> FrozenDType | None:

@@ -141,7 +141,7 @@ class PersonalModel:
                 bundle.write_to(copy)
         elif not _is_same(folder / BUNDLE, bundle):
             raise EdgeError(f"{folder} holds a model of another job; remove it, or choose another folder")
-        write_atomically(folder / MODEL, tensors.encode_in_parts(bundle.state_dict(self._weights)), private=True)
+        write_atomically(folder / MODEL, bundle.model_file(self._weights), private=True)
 
     def _fixed_tensors(self, only: str | Sequence[str]) -> set[str]:
         """Return the names of the tensors that a step would change, but that `only` leaves out."""

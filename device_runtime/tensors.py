@@ -5,9 +5,9 @@ Their only form on disk and on the wire is safetensors. Decoding and splitting g
 
 import json
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -32,6 +32,14 @@ _STORED = {
 """For each of NumPy's codes, where tensors of that type come in a file, and the type's name there."""
 
 
+class Deferred(NamedTuple):
+    """A tensor that is made only when its turn comes to be written."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    make: Callable[[], Array]
+
+
 def without_loss(state: Mapping[str, _Tensor]) -> dict[str, _Tensor]:
     """Return the model's own `state_dict`, without the tensors of its loss."""
     return {name: tensor for name, tensor in state.items() if not name.startswith(LOSS_PREFIX)}
@@ -42,7 +50,9 @@ def encode(tensors: Tensors, metadata: dict[str, str] | None = None) -> bytes:
     return b"".join(_parts(tensors, metadata))
 
 
-def encode_in_parts(tensors: Tensors, metadata: dict[str, str] | None = None) -> Iterator[memoryview]:
+def encode_in_parts(
+    tensors: Mapping[str, Array | Deferred], metadata: dict[str, str] | None = None
+) -> Iterator[memoryview]:
     """Yield what `encode` returns a chunk at a time, which copies nothing, and leaves no mapped tensor in memory."""
     for part in _parts(tensors, metadata):
         yield from in_chunks(part)
@@ -52,19 +62,20 @@ def encoded_size(tensors: Tensors) -> int:
     return len(next(_parts(tensors, None))) + size_in_bytes(tensors)
 
 
-def _parts(tensors: Tensors, metadata: dict[str, str] | None) -> Iterator[bytes | memoryview]:
+def _parts(tensors: Mapping[str, Array | Deferred], metadata: dict[str, str] | None) -> Iterator[bytes | memoryview]:
     """Yield the header, and then each tensor. The widest types come first, so that each tensor is aligned."""
-    arrays = {name: np.asarray(array) for name, array in tensors.items()}
+    arrays = {name: each if isinstance(each, Deferred) else np.asarray(each) for name, each in tensors.items()}
     types = {name: _STORED[array.dtype.str[1:]] for name, array in arrays.items()}
     order = sorted(arrays, key=lambda name: (types[name][0], name))
     header, end = dict[str, Any]() if metadata is None else {"__metadata__": metadata}, 0
     for name in order:
-        begin, end = end, end + arrays[name].nbytes
+        begin, end = end, end + math.prod(arrays[name].shape) * arrays[name].dtype.itemsize
         header[name] = {"dtype": types[name][1], "shape": arrays[name].shape, "data_offsets": (begin, end)}
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
-    for array in map(arrays.__getitem__, order):
+    for each in map(arrays.__getitem__, order):
+        array = each.make() if isinstance(each, Deferred) else each
         yield array.astype(array.dtype.newbyteorder("<"), copy=False).ravel().view(np.uint8).data
 
 

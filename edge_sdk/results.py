@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,7 +15,10 @@ from device_runtime.errors import EdgeError
 if TYPE_CHECKING:
     import torch
 
+    from device_runtime.mapping import MappedFile
     from host.records import RunSummary
+
+_MOST_BYTES_READ = 256 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +41,7 @@ class RunResult:
     folder: Path
     history: list[dict[str, Any]] = field(repr=False)
     """One record for each round."""
-    _model: bytes = field(repr=False)
+    _model: bytes | MappedFile = field(repr=False)
     baseline: dict[str, Any] | None = None
     """Under `emulator.baseline`: the `metrics` of the same model after as many `examples` of the pooled data."""
     fleet: dict[str, Any] | None = None
@@ -66,7 +70,7 @@ class RunResult:
 
         from device_runtime.tensors import without_loss
 
-        return without_loss(safetensors.torch.load(self._model))
+        return without_loss(safetensors.torch.load(bytes(self._model)))
 
 
 class JobFailed(EdgeError):
@@ -128,9 +132,12 @@ class SubmitResult:
 
 def result_in(folder: Path, summary: RunSummary) -> RunResult:
     """Read the history and the model of the run that has just ended in `folder`."""
+    from device_runtime.mapping import MappedFile
     from host.store.names import HISTORY, MODEL
 
     history = [json.loads(line) for line in (folder / HISTORY).read_bytes().splitlines()]
-    return RunResult(
-        **summary.model_dump(mode="json"), folder=folder, history=history, _model=(folder / MODEL).read_bytes()
-    )
+    with (folder / MODEL).open("rb") as file:
+        # A map outlasts a resume, which replaces the file. Windows would refuse to replace it.
+        is_mapped = os.name == "posix" and (folder / MODEL).stat().st_size > _MOST_BYTES_READ
+        model = MappedFile(file) if is_mapped else file.read()
+    return RunResult(**summary.model_dump(mode="json"), folder=folder, history=history, _model=model)

@@ -146,6 +146,11 @@ class Bundle:
         """Return `weights` completed to every `state_dict` name, tied names included, with narrow tensors widened."""
         return narrow.state_dict(self.manifest.weights, self.completed(weights))
 
+    def model_file(self, weights: Tensors, metadata: dict[str, str] | None = None) -> Iterator[memoryview]:
+        """Yield the safetensors file of that `state_dict` in chunks, without ever holding it in memory."""
+        state = narrow.deferred_state_dict(self.manifest.weights, self.completed(weights))
+        return tensors.encode_in_parts(state, metadata)
+
     def sizes(self) -> dict[str, int]:
         """Return the number of bytes that each file takes in the bundle."""
         return {name: member.compress_size for name, member in self._members.items()}

@@ -58,11 +58,11 @@ def _files(
     job: ServedJob, origin: Origin, weights: CheckedFile, state: State, open_round: OpenRound
 ) -> dict[str, Chunks]:
     """Return all but the bundle. The frozen tensors, which are most of a large model, stay in the mapped bundle."""
-    model, run = job.archive.state_dict(tensors.decode(weights.read_bytes())), job.as_saved()
+    model, run = job.archive.model_file(tensors.decode(weights.read_bytes())), job.as_saved()
     run = replace(run, state=state, open_round=open_round if open_round.version > run.summary.rounds else None)
     return {
         ORIGIN: [f"{origin.model_dump_json(indent=2)}\n".encode()],
-        MODEL: tensors.encode_in_parts(model),
+        MODEL: model,
         HISTORY: (f"{record.model_dump_json()}\n".encode() for record in run.history),
         REPORT: [page(view_of(run), run)],
     }

@@ -3,7 +3,6 @@
 import json
 import math
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -32,16 +31,13 @@ class Intake:
         entries = self.layout.header, *({name: self.layout.header[name]} for name in self.layout.tables)
         self.max_header_bytes = _MAX_REPORT_BYTES + 2 * sum(len(json.dumps(each)) for each in entries)
         self.max_bytes = _LENGTH_BYTES + self.max_header_bytes + self.codec.payload_bytes
+        self.rest()
         self._validator, self._privacy = Validator(manifest.uploads), privacy
         self._is_secure = bool(manifest.privacy and manifest.privacy.secure_aggregation)
 
-    @cached_property
-    def _buffer(self) -> memoryview:
-        return np.empty(self.max_bytes + 1, np.uint8).data
-
     def rest(self) -> None:
-        """Free the buffer until the next upload, so that a new version can have its memory."""
-        vars(self).pop("_buffer", None)
+        """Take a fresh buffer, which holds no memory until the next upload, so that a new version can have the old."""
+        self._buffer = np.empty(self.max_bytes + 1, np.uint8).data
 
     def read(self, body: Path | bytes, ticket: str) -> tuple[Report, Tensors | None]:
         """Return an upload's report, and any update in the form that a sum takes. Raise Refused if it is not valid."""

@@ -15,7 +15,6 @@ from typing import Self
 
 import filelock
 
-from device_runtime import tensors
 from device_runtime.bundle.archive import Bundle
 from device_runtime.engines.interface import Model
 from device_runtime.files import write_atomically
@@ -159,7 +158,7 @@ class RunFolder:
         self.begin()
         self._has_results = True
         metadata: dict[str, str] | None = {"seeded_noise": seeded_noise} if seeded_noise else None
-        write_atomically(self.path / name, tensors.encode_in_parts(self.model.bundle.state_dict(weights), metadata))
+        write_atomically(self.path / name, self.model.bundle.model_file(weights, metadata))
 
     def retract_results(self) -> None:
         """Remove the results once a newer version is committed. After a `kill -9`, they would pass for the last."""

@@ -68,6 +68,15 @@ def test_a_wrong_or_empty_file_is_not_mapped(tmp_path, content, hashed):
     assert mapping.map_verified(tmp_path / "file", hashlib.sha256(hashed).hexdigest()) is None
 
 
+@pytest.mark.parametrize("size", [10, 8 * MB])
+def test_a_file_is_read_only_if_it_has_its_hash(tmp_path, size):
+    (path := tmp_path / "file").write_bytes(content := b"\7" * size)
+    assert mapping.read_verified(path, hashlib.sha256(content[1:]).hexdigest()) is None
+    found = mapping.read_verified(path, hashlib.sha256(content).hexdigest())
+    assert size < MB or resident(path) == 0
+    assert bytes(found) == content
+
+
 def test_a_bundle_that_no_device_would_open_is_not_written(tmp_path, manifest):
     huge = np.broadcast_to(np.int8(0), archive.MAX_UNPACKED_BYTES)
     with pytest.raises(BundleError, match=r"4\.0 GiB, past the limit of 4 GiB"):

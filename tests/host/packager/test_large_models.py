@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -98,3 +99,12 @@ def test_a_copy_shares_memory_until_either_is_written_to():
     del copy
     assert array.tolist() == before
     np.testing.assert_array_equal(bias, 7)  # The user's own array still points at their tensor.
+
+
+def test_a_model_file_is_widened_as_it_is_written():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 64).requires_grad_(False), nn.Linear(64, 3))
+    bundle = compile_model(model, (64,), frozen_dtype="int8")
+    written = safetensors.numpy.load(b"".join(bundle.model_file(bundle.starting_weights)))
+    np.testing.assert_equal(written, bundle.state_dict(bundle.starting_weights))
+    np.testing.assert_allclose(written["0.weight"], model[0].weight, atol=1e-3)
