@@ -7,6 +7,7 @@ index. Place 0 is always for a value that is missing or unknown.
 import json
 from collections import Counter
 from collections.abc import Mapping
+from enum import IntEnum
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -103,7 +104,35 @@ class DateRule(TimeColumn):
         return tuple(map(PLACES.get, self.parts))
 
 
-Rule = Annotated[NumberRule | CategoryRule | HashRule | DateRule, Field(discriminator="type")]
+class CellKind(IntEnum):
+    GAP = 0
+    TEXT = 1
+    WHOLE = 2
+    FRACTION = 3
+
+
+AMOUNT, HASH = 1, 2
+"""Where a `CellRule` puts a cell's amount and its hash, counted from its kind."""
+NO_AMOUNT = -(2.0**127)
+"""The amount of a cell that has no number. Any other is clamped to half of this size."""
+
+
+class CellRule(Schema):
+    """All that an analysis may ask of a cell: its kind, its amount, its hash, and the first `bytes` of its spelling.
+
+    No cell is unfit for it, since a device that failed would tell the host about its data.
+    """
+
+    type: Literal["cell"] = "cell"
+    column: str
+    bytes: Annotated[int, Field(ge=0, le=256)] = 0
+
+    @property
+    def places(self) -> tuple[int | None, ...]:
+        return (None,) * (1 + HASH + self.bytes)
+
+
+Rule = Annotated[NumberRule | CategoryRule | HashRule | DateRule | CellRule, Field(discriminator="type")]
 
 
 class Encoding(Schema):

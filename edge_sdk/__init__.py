@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 from device_runtime.errors import EdgeError
-from edge_sdk.api import emulate, export, host, link, package, serve, submit
+from edge_sdk.api import analyze, emulate, export, host, link, package, serve, submit
 from edge_sdk.extras import import_lazily
-from edge_sdk.results import ExportResult, JobFailed, RunResult, SubmitResult
+from edge_sdk.results import AnalysisResult, ExportResult, JobFailed, RunResult, SubmitResult
 
 if TYPE_CHECKING:
     from device_runtime.metrics.metric import Metric
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Aggregator",
+    "AnalysisResult",
     "EdgeError",
     "ExchangeFormat",
     "ExportResult",
@@ -25,6 +26,7 @@ __all__ = [
     "RunResult",
     "ServerOptimizer",
     "SubmitResult",
+    "analyze",
     "build_stack",
     "convert_params",
     "emulate",

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from device_runtime.errors import EdgeError, suggest
 from edge_sdk.extras import HOST_MODULES, SERVICE_MODULES, installed_engines, require_host
-from edge_sdk.results import ExportResult, JobFailed, RunResult, SubmitResult, result_in
+from edge_sdk.results import AnalysisResult, ExportResult, JobFailed, RunResult, SubmitResult, result_in
 
 if TYPE_CHECKING:
     from device_runtime.privacy.policy import PrivacyPolicy
@@ -235,6 +235,43 @@ def submit(
     )
 
 
+def analyze(
+    job: AnyPath | Job | None = None,
+    out: AnyPath | None = None,
+    *,
+    to: AnyPath | None = None,
+    population: str | None = None,
+    overwrite: bool = False,
+    key: AnyPath | None = None,
+    plain_http: bool = False,
+    **keys: Any,
+) -> AnalysisResult:
+    """Find private statistics of the devices' columns, and write them to the folder `out` or else a new temporary one.
+
+    Give a job file, or its keys as keywords, or both. It needs no model. The devices are emulated, unless `to` names a
+    host, as for `link`, and `population` one of its populations. The call then waits for their answers, and if it is
+    made again with the same `out`, it goes on without asking anything twice. A mistake raises `EdgeError`.
+    """
+    loaded = load(job, keys, for_analysis=True)
+    if (to is None) != (population is None):
+        raise EdgeError("to ask real devices, give both --to HOST and --population NAME; to emulate, give neither")
+    if to is None and loaded.data is None:
+        raise EdgeError(f"{loaded.origin} has no data to emulate; add a `data` section, or give --to and --population")
+    from edge_sdk.analytics.fleets import EmulatedFleet, Fleet, HostedFleet
+    from edge_sdk.analytics.passes import Terms
+    from edge_sdk.analytics.run import run_analysis
+    from host.service.admin_client import HostClient
+
+    def fleet_for(terms: Terms) -> Fleet:
+        if to is None or population is None:
+            return EmulatedFleet(loaded, terms)
+        return HostedFleet(loaded, terms, HostClient(to, plain_http=plain_http), population, _path(key), folder)
+
+    with _run_folder(out) as folder:
+        found = run_analysis(loaded, folder, fleet_for, is_emulated=to is None, overwrite=overwrite)
+    return AnalysisResult(**found.model_dump(mode="json"), columns=found.rules, folder=folder)
+
+
 def export(
     run: AnyPath,
     out: AnyPath,
@@ -277,6 +314,8 @@ def load(
     keys: Mapping[str, Any],
     overrides: Sequence[str] | None = None,
     needs: tuple[str, ...] = HOST_MODULES,
+    *,
+    for_analysis: bool = False,
 ) -> Job:
     """Load a job from its file, keywords and `--set` strings. A job that is loaded already is returned as it is."""
     require_host(needs)
@@ -284,7 +323,7 @@ def load(
 
     if isinstance(job, Job):
         return job
-    return load_job(Path(job) if isinstance(job, PathLike) else job, keys, overrides or ())
+    return load_job(Path(job) if isinstance(job, PathLike) else job, keys, overrides or (), for_analysis=for_analysis)
 
 
 def _path(given: AnyPath | None) -> Path | None:

@@ -130,6 +130,31 @@ class SubmitResult:
     """Why the job has no model for devices to predict with, if it has none. It trains all the same."""
 
 
+@dataclass(frozen=True)
+class AnalysisResult:
+    """What an analysis has found. Each figure has a `value`, and a 95% interval for its noise from `low` to `high`."""
+
+    name: str
+    devices: int
+    """How many devices answered its last pass."""
+    examples: dict[str, float]
+    """How many records they have."""
+    max_examples: int
+    """The most records that one device has counted for."""
+    min_devices: int
+    """The fewest devices that hold any value which was found."""
+    privacy: dict[str, Any]
+    """Its `mode`, the `epsilon` and `delta` that it has cost a device, and whether it had `secure_aggregation`."""
+    is_emulated: bool
+    statistics: dict[str, dict[str, Any]]
+    """By column: the `count` and the `missing`, and then a number's `range`, `mean`, `std`, `quantiles` and
+    `histogram`, or a category's `values` and `other`."""
+    columns: dict[str, dict[str, Any]]
+    """The rule for each column, as in the folder's `columns.json`."""
+    folder: Path
+    """The folder of the results, which a job may give as its `data.columns`."""
+
+
 def result_in(folder: Path, summary: RunSummary) -> RunResult:
     """Read the history and the model of the run that has just ended in `folder`."""
     from device_runtime.mapping import MappedFile

@@ -59,20 +59,25 @@ def write_results(folder: RunFolder, run: ReportedRun, weights_of: Callable[[int
 def write_table(path: Path, history: Sequence[RoundRecord]) -> None:
     """Write a CSV row for each round, with a column for each value, named by its path, such as `metrics.loss`."""
     rows = [dict(_cells(record.model_dump(exclude={"sizing"}))) for record in history]
-    columns, table = _columns(rows), io.StringIO()
-    writer = csv.writer(table)
-    writer.writerow(map(_inert, columns))
-    writer.writerows([_inert(row.get(column)) for column in columns] for row in rows)
+    columns = _columns(rows)
+    write_csv(path, [columns, *(map(row.get, columns) for row in rows)])
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
+    table = io.StringIO()
+    csv.writer(table).writerows(map(_inert, row) for row in rows)
     try:
         write_atomically(path, table.getvalue().encode(errors="replace"))
     except EdgeError as error:  # On Windows, a spreadsheet locks the file that it shows.
-        logger.warning(f"The history's table is out of date: {error}")
+        logger.warning(f"{path.name} is out of date: {error}")
 
 
 def _cells(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
         if isinstance(value, dict):
             yield from _cells(value, f"{prefix}{key}.")
+        elif prefix.endswith("intervals."):
+            yield from zip((f"{prefix}{key}.low", f"{prefix}{key}.high"), value, strict=True)
         elif value is not None:
             yield prefix + key, value
 

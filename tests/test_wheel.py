@@ -24,6 +24,7 @@ NEED_THE_HOST = [
     "package starter/job.yaml -o a.edge",
     "privacy starter/job.yaml",
     "audit starter/job.yaml",
+    "analyze starter/job.yaml --out found",
     "stack starter/job.yaml",
     "emulate starter/job.yaml --out run",
     f"emulate starter/job.yaml --join http://127.0.0.1:1/join/job#{'a' * 32}.{'0' * 64}",

@@ -22,6 +22,8 @@ from device_runtime.schema import Schema
 from device_runtime.specs import DType, Feature, Label, MetricSpec, NarrowDType, Weight
 
 FORMAT_VERSION = 2
+TALLY = "Executor.Tally"
+"""The component type that answers an analysis."""
 MU = "proximal_mu"
 """The name of the state slot that holds the strength of FedProx's proximal term (Li et al., 2020).
 
@@ -292,8 +294,13 @@ class Manifest(Schema):
         return tuple(slot.name for slot in self.evaluate.outputs if slot.role == "loss" and slot.name != "loss")
 
     @property
+    def is_analysis(self) -> bool:
+        """Whether the job is a pass of an analysis, whose stages have no files and are never run."""
+        return TALLY in self.component_types
+
+    @property
     def engines(self) -> tuple[str, ...]:
-        return self.train.engines
+        return ("onnx", "executorch") if self.is_analysis else self.train.engines
 
     @property
     def uploads(self) -> tuple[Weight, ...]:

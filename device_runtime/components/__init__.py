@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from device_runtime.bundle.archive import Bundle
+from device_runtime.bundle.manifest import TALLY
 from device_runtime.bundle.planning import plan_of
 from device_runtime.components.stats import StatsKeeper
+from device_runtime.components.tally import Tally
 from device_runtime.components.trainer import COMPILED_FAMILIES, CompiledResolver, DLTrainer, Loss, find_trainer
 from device_runtime.components.transforms import Crop, Flip, Normalize, Rotate
 from device_runtime.config import TrainConfig
@@ -21,6 +23,7 @@ _BUILT_IN = {
     "Transform.normalise": Normalize,
     "Transform.flip": Flip,
     "Transform.crop": Crop,
+    TALLY: Tally,
     "Filter.DP": DPFilter,
     "Handler.StatsKeeper": StatsKeeper,
     **{f"{family}.*": CompiledResolver for family in COMPILED_FAMILIES},

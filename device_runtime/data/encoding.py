@@ -6,8 +6,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from device_runtime.cells import GAPS, Moment, category_key, is_gap, log1p, moment_in, number_in
-from device_runtime.columns import CategoryRule, DatePart, DateRule, Encoding, HashRule, NumberRule, Rule, TimeColumn
+from device_runtime.cells import GAPS, Cell, Moment, category_key, is_gap, log1p, moment_in, number_in
+from device_runtime.columns import (
+    NO_AMOUNT,
+    CategoryRule,
+    CellKind,
+    CellRule,
+    DatePart,
+    DateRule,
+    Encoding,
+    HashRule,
+    NumberRule,
+    Rule,
+    TimeColumn,
+)
 from device_runtime.data.records import Field, Records, distinct
 from device_runtime.errors import DataError
 from device_runtime.tensors import Array
@@ -45,6 +57,10 @@ def _applied(records: Records, rule: Rule) -> Iterator[Array]:
         case HashRule():
             keys, indices = keys_in(records, rule.column)
             yield np.array([_bucket(key, rule.buckets) for key in keys])[indices]
+        case CellRule():
+            cells, indices = distinct(records.cells(rule.column).values)
+            described = np.array([_described(cell, rule.bytes) for cell in cells], np.float32)
+            yield from (part[indices] for part in described.reshape(-1, len(rule.places)).T)
         case DateRule():
             cells, indices = distinct((field := records.cells(rule.column)).values)
             moments = [moment_in(cell, rule.format) for cell in cells]
@@ -85,6 +101,22 @@ def _standardised(field: Field, rule: NumberRule) -> Array:
 def _bucket(key: str, buckets: int) -> int:
     digest = hashlib.sha256(key.encode()).digest()
     return 0 if key in GAPS else 1 + int.from_bytes(digest[:4], "little") % (buckets - 1)
+
+
+def cell_hash(key: str) -> int:
+    """Return a hash that a float32 holds exactly, and which is 0 for a gap."""
+    return _bucket(key, 1 << 24)
+
+
+def _described(cell: Cell, spelt: int) -> list[float]:
+    key = "" if is_gap(cell) else category_key(cell)
+    number = number_in(cell)
+    if not math.isfinite(number := number_in(key) if math.isnan(number) else number):  # A key has no decimal comma.
+        kind, amount = CellKind.TEXT if key else CellKind.GAP, NO_AMOUNT
+    else:
+        amount = float(np.float32(min(max(number, NO_AMOUNT / 2), -NO_AMOUNT / 2))) + 0.0
+        kind = CellKind.FRACTION if amount % 1 else CellKind.WHOLE
+    return [kind, amount, cell_hash(key), *key.encode()[:spelt].ljust(spelt, b"\0")]
 
 
 def _part(moment: Moment, part: DatePart) -> float:

@@ -109,7 +109,11 @@ class Disclosure(NamedTuple):
     def _sent(self) -> Iterator[str]:
         uploaded = [weight for weight in self.manifest.weights if weight.is_uploaded]
         size = sum(math.prod(weight.shape) for weight in uploaded if weight.kind == "shared")
-        yield f"in each round, how training here changed the model's {size:,} shared weights"
+        if self.manifest.is_analysis:
+            columns = _listed([column for each in self.manifest.encodings.values() for column in each.columns])
+            yield f"once, {size:,} counts of the values in these columns, which can spell those values out: {columns}"
+        else:
+            yield f"in each round, how training here changed the model's {size:,} shared weights"
         if tables := [weight.name for weight in uploaded if weight.by_row]:
             yield f"with them, which rows the examples look up in these tables: {_listed(tables)}"
         if buffers := [weight.name for weight in uploaded if weight.kind == "buffer"]:

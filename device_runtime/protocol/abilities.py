@@ -9,7 +9,7 @@ send only the list too, so both sides would have to keep it beside the header.
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, get_args
 
-from device_runtime.bundle.manifest import Manifest
+from device_runtime.bundle.manifest import TALLY, Manifest
 from device_runtime.compression import Upload
 from device_runtime.privacy.modes import MODES
 from device_runtime.protocol.messages import Enrolment
@@ -66,6 +66,8 @@ def why_incapable(enrolment: Enrolment, manifest: Manifest) -> str | None:
 
     if not set(enrolment.engines) & set(manifest.engines):
         return f"this job needs the engine {' or '.join(manifest.engines)}; install one"
+    if manifest.is_analysis and TALLY not in listed:
+        return "this job is an analysis, which this device cannot do; join with the latest edge-device"
     if types := sorted(set(manifest.component_types) - listed):
         return f"this job needs {', '.join(types)}, which this device lacks; give it the plugin"
     if modes := lacking(PRIVACY_ABILITIES):

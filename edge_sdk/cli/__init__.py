@@ -4,7 +4,7 @@ import atexit
 import gc
 
 from device_runtime.console import new_program, run_program
-from edge_sdk.cli import admin, data, outputs, populations, privacy, serving, starting, training
+from edge_sdk.cli import admin, analysis, data, outputs, populations, privacy, serving, starting, training
 
 app = new_program("Train a PyTorch model across phones that keep their examples and send updates.")
 for command in (
@@ -15,6 +15,7 @@ for command in (
     outputs.inspect,
     privacy.privacy,
     privacy.audit,
+    analysis.analyze,
     training.emulate,
     training.stack,
     serving.serve,

@@ -42,15 +42,23 @@ def audit(
     seed: Annotated[
         int | None, typer.Option(metavar="N", help="Draw repeatable noise, in place of the operating system's.")
     ] = None,
+    analysis: Annotated[
+        bool, typer.Option("--analysis", help="Audit `analyze`, and not training. A job with no model implies it.")
+    ] = False,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
     """Try to refute a job's privacy guarantee, with a canary in its own pipeline. Exits 1 if that succeeds."""
     with working(), narrating("edge_sdk.privacy.audit"):
-        loaded = api.load(job, {}, overrides)
+        loaded = api.load(job, {}, overrides, for_analysis=True)
+        from edge_sdk.analytics.audit import audit_analysis
+        from edge_sdk.job.loading import NO_MODEL
         from edge_sdk.privacy.audit.run import run_audit
 
-        verdict = run_audit(loaded, trials, seed)
+        if analysis or loaded.model.build == NO_MODEL:
+            verdict = audit_analysis(loaded, trials, seed)
+        else:
+            verdict = run_audit(api.load(job, {}, overrides), trials, seed)
     answer(verdict.as_json(), verdict.as_sheet(), as_json=as_json)
     if verdict.outcome == "refuted":
         raise typer.Exit(REFUTED)

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from device_runtime.bundle.archive import Bundle
 from device_runtime.bundle.manifest import Manifest
 from device_runtime.components import registry
 from device_runtime.components.trainer import find_trainer
 from device_runtime.config import TrainConfig, process_train_config
+from device_runtime.engines.compiled import CompiledModel
 from device_runtime.engines.interface import Model
 from device_runtime.interfaces import Dataset
 from device_runtime.metrics.scorecard import ACCURACY, Scorecard
@@ -20,13 +22,13 @@ from device_runtime.tensors import Tensors
 from edge_sdk.bundling import manifest_of_run
 from edge_sdk.emulator.conditions import Conditions, Workload
 from edge_sdk.emulator.eligibility import eligible_devices
-from edge_sdk.emulator.engines import check_devices, load_model
+from edge_sdk.emulator.engines import CompiledEngine, check_devices, load_model
 from edge_sdk.emulator.secagg import EmulatedSecAgg, GridSum
 from edge_sdk.emulator.stacks import stack_of
 from edge_sdk.emulator.tree import Stack
 from edge_sdk.emulator.worker import CollectUpdates, FleetSetup, Folding, Seeds
 from edge_sdk.job import Job, JobError, load_plugins
-from edge_sdk.job.data import load_data
+from edge_sdk.job.data import JobData, load_data
 from edge_sdk.job.identity import identity_of
 from edge_sdk.job.settings import naming
 from edge_sdk.privacy.outlook import Outlook, parameters_in
@@ -82,11 +84,16 @@ class Plan:
         return None if self.test is None else score(self.model, self.config, self.scorecard, self.test, weights)
 
 
-def prepare(job: Job, observer: Observer, run: Path | None = None) -> Plan:
-    """Check, load and compile `job`. `run` is the folder whose run, if it has one, the job will resume."""
+def prepare(
+    job: Job, observer: Observer, run: Path | None = None, *, packaged: tuple[JobData, Bundle] | None = None
+) -> Plan:
+    """Check, load and compile `job`. `run` is the folder whose run, if it has one, the job will resume.
+
+    A job that is `packaged` comes with its data and its bundle.
+    """
     check_devices(job)
     observer.stage("Loading the data")
-    data = load_data(job, manifest_of_run(run))
+    data = packaged[0] if packaged else load_data(job, manifest_of_run(run))
     with naming(job.origin):
         eligible = eligible_devices(job.eligibility, data)
         federation = job.federation.for_population(len(eligible))
@@ -96,7 +103,7 @@ def prepare(job: Job, observer: Observer, run: Path | None = None) -> Plan:
             f"{job.origin}: emulator.baseline needs test data to compare scores on; add data.test_path or test_fraction"
         )
     observer.stage("Compiling the model")
-    model, engine = load_model(job, data, run)
+    model, engine = (CompiledModel(packaged[1]), CompiledEngine("onnx")) if packaged else load_model(job, data, run)
     bundle = model.bundle
     fleet = data.fit(bundle.manifest)
     fleet = fleet._replace(population=fleet.population.only(eligible))

@@ -45,9 +45,14 @@ def run_emulation(
     backend = backend_for(job.emulator, backend)
     with backend:
         plan = prepare(job, observer) if overwrite else prepare(with_noise_of_run(out, job), observer, out)
-        size = min(job.emulator.workers or backend.capacity(), len(plan.stack.workers))
-        fleet = replace(plan.fleet, holds_back_by_row=not overwrite and _holds_back_by_row(out))
-        return _run(plan, out, WorkerPool(size, partial(DeviceWorker, fleet), backend), overwrite, observer)
+        return run_plan(plan, job, out, backend, observer, overwrite=overwrite)
+
+
+def run_plan(plan: Plan, job: Job, out: Path, backend: Backend, observer: Observer, *, overwrite: bool) -> RunSummary:
+    """Play the plan of `job` on a back end that has been entered."""
+    size = min(job.emulator.workers or backend.capacity(), len(plan.stack.workers))
+    fleet = replace(plan.fleet, holds_back_by_row=not overwrite and _holds_back_by_row(out))
+    return _run(plan, out, WorkerPool(size, partial(DeviceWorker, fleet), backend), overwrite, observer)
 
 
 def backend_for(settings: EmulatorSettings, own: Backend | None = None) -> Backend:

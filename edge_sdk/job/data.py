@@ -26,6 +26,7 @@ from device_runtime.data.examples import (
     shaped,
 )
 from device_runtime.data.records import Field
+from device_runtime.data.table import Columns
 from device_runtime.interfaces import Context, Dataset, concatenated, rows_in, take
 from device_runtime.randomness import SeededRandomness
 from device_runtime.specs import Feature
@@ -43,6 +44,7 @@ from edge_sdk.job.inference import feature_sources, infer_feature, infer_label, 
 from edge_sdk.job.sequences import settle_sequences
 from edge_sdk.job.settings import DataSettings, Job, JobError
 from exporters.models.observed import ObservedLabel
+from host.settings import EvaluationSettings
 
 logger = logging.getLogger(__name__)
 Classes = tuple[str, ...] | None
@@ -137,6 +139,43 @@ def load_data(job: Job, earlier: Manifest | None = None) -> JobData:
     features, observed = settle_sequences(job, loaded.features, loaded.observed, parts)
     observed = {name: each._replace(is_implied=is_implied) for name, each in observed.items()}
     return replace(loaded, features=features, observed=observed)
+
+
+def load_encoded(job: Job, encodings: Mapping[str, Encoding]) -> JobData:
+    """Load what these encodings make of the job's data, on the devices that would train, whatever its model reads."""
+    assert job.data
+    is_by_label = job.data.partition and job.data.partition.is_by_label
+    data = job.data.replace(features=None, columns=None) if is_by_label else _unlabelled(job.data)
+    keys = {"privacy": None, "train": {"components": []}, "inputs": None, "evaluation": EvaluationSettings()}
+    job = job.replace(data=data, **keys, **({} if is_by_label else {"objective": "model", "classes": None}))
+    if isinstance(source := _open(job, data, "path", data.split), RowSource):
+        _require_devices(job, data)
+        return _from_rows(job, data, source, encodings)
+    return replace(_from_clients(job, data, source, encodings), test=None)
+
+
+def _unlabelled(data: DataSettings) -> DataSettings:
+    return DataSettings(**{key: getattr(data, key) for key in data.model_fields_set - {"label", "features", "columns"}})
+
+
+def column_names(job: Job) -> list[str]:
+    """Return the columns that the job's model reads and predicts, or else all of its data's but the client."""
+    data = job.data
+    assert data
+    labels = data.label if "label" in data.model_fields_set else ()
+    if listed := job.stored_features or (isinstance(data.columns, dict) and data.columns):
+        return [*listed, *labels]
+    records = (
+        Selection(data.client, labels, (), data.split)
+        .open(data.path, str(data.path) if isinstance(data.path, Path) else "data.path")
+        .records
+    )
+    others = [data.client] if data.client else []
+    return list(
+        records.columns_besides(others)
+        if isinstance(records, Columns)
+        else (name for name in records.names() if name not in others)
+    )
 
 
 def _require_default_label(job: Job, data: DataSettings, source: RowSource | ClientSource) -> None:

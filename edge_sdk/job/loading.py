@@ -16,14 +16,18 @@ from pydantic import ValidationError
 
 from device_runtime.bundle.eligibility import PLAIN_NUMBER
 from device_runtime.errors import suggest
+from device_runtime.privacy.secagg.messages import MAX_COHORT
 from device_runtime.schema import Schema, explain
 from edge_sdk.job.column_rules import AUTO
 from edge_sdk.job.documents import MAX_DEPTH, Document, Place, parse_yaml, read_document
 from edge_sdk.job.settings import Job, JobError, JobKeys, is_described
 
 _SECTIONS = {"model", "args", "data", "federation", "fleet", "aggregator", "server_optimizer", "emulator"}
-_SECTIONS |= {"evaluation", "guard", "early_stopping"}
+_SECTIONS |= {"analysis", "evaluation", "guard", "early_stopping"}
 """Keywords merge into these sections key by key, and replace anything else whole."""
+
+NO_MODEL = "analysis:none"
+"""What stands for the model of a job that is only analysed."""
 
 _TYPED = {"aggregator", "server_optimizer"}
 """These sections may be written as their type alone, which a change to another of their keys must not lose."""
@@ -45,6 +49,7 @@ _TEXT_PLACES = {
     *((key,) for key in ("name", "classes", "label")),
     *(("data", key) for key in ("label", "client", "features", "split", "test_split")),
     ("data", "partition", "by"),
+    ("analysis", "columns"),
     ("evaluation", "time_column"),
     *(("model", key) for key in ("frozen", "local", "shared")),
     *(("model", "weights", key) for key in ("into", "skip")),
@@ -55,10 +60,17 @@ _FAMILIES = {"loss_fn": "Loss", "optimizer": "Optimizer"}
 """The family of component that a description stands for, by the key that marks the description."""
 
 
-def load_job(source: str | Path | None, keywords: Mapping[str, Any] = {}, overrides: Sequence[str] = ()) -> Job:
+def load_job(
+    source: str | Path | None,
+    keywords: Mapping[str, Any] = {},
+    overrides: Sequence[str] = (),
+    *,
+    for_analysis: bool = False,
+) -> Job:
     """Load the job in the file `source`, if any, with `keywords` and then `overrides`, each `key=value`, laid over it.
 
     Paths in the file and in overrides start from the file's folder, and those in keywords from the working folder.
+    A job that is loaded `for_analysis` needs no model, and its privacy needs no mode.
     """
     if not isinstance(source, str | Path | None):
         raise JobError(f"a job is a file's path, not a {type(source).__name__}; pass its keys as keywords")
@@ -66,6 +78,8 @@ def load_job(source: str | Path | None, keywords: Mapping[str, Any] = {}, overri
     draft.merge({key: value for key, value in keywords.items() if value is not None})
     for override in overrides:
         draft.override(override)
+    if for_analysis:
+        draft.complete_analysis()
     return draft.finish()
 
 
@@ -99,6 +113,18 @@ class _Draft:
         value = with_text_as_typed(document, place)
         self._keys = _anchored(assigned(self._keys, place, value, document.origin), self._folder)
         self._changes.append((place, document.origin))
+
+    def complete_analysis(self) -> None:
+        """Fill in what only training needs. In a job with no model, `devices_per_round` is the analysis's own."""
+        keys = self._keys
+        if isinstance(privacy := keys.get("privacy"), Mapping) and privacy.get("mode") is None:
+            keys["privacy"] = {**privacy, "mode": "central", "epsilon": privacy.get("epsilon") or 1}
+        sections = [keys.get(name) or {} for name in ("federation", "analysis")]
+        if keys.get("model") is None and all(isinstance(each, Mapping) for each in sections):
+            federation, analysis = sections
+            devices = analysis.get("devices") or federation.get("devices_per_round")
+            keys["model"], keys["analysis"] = {"build": NO_MODEL}, {**analysis, "devices": devices}
+            keys["federation"] = {**federation, "devices_per_round": devices or MAX_COHORT}
 
     def finish(self) -> Job:
         self._expand_model()
@@ -284,7 +310,7 @@ def _ambiguity(spelling: str, key: str | int) -> str | None:
 
 def _takes_text(place: Place) -> bool:
     is_columns = len(place) == 3 and place[::2] == ("inputs", "columns")
-    is_values = place[-3:][::2] == ("columns", "values") and place[:-3] in ((), ("data",))
+    is_values = place[-3:][::2] == ("columns", "values") and place[:-3] in ((), ("data",), ("analysis",))
     return place in _TEXT_PLACES or is_columns or is_values or (len(place) == 2 and place[0] == "classes")
 
 

@@ -33,6 +33,7 @@ from device_runtime.schema import Count, Schema, Whole
 from device_runtime.specs import DType, Feature, FrozenDType, Ranges
 from edge_sdk.data.federated import FederatedData
 from edge_sdk.data.partition import Partition
+from edge_sdk.job.analysis import AnalysisSettings
 from edge_sdk.job.column_rules import Columns
 from edge_sdk.job.conflicts import check_own_parts, first_conflict
 from edge_sdk.job.emulation import EmulatorSettings, FleetSettings
@@ -319,6 +320,8 @@ class JobKeys(Schema):
     """Who trains when, and how their updates become a new version."""
     evaluation: EvaluationSettings = Field(default_factory=EvaluationSettings)
     """What is scored, and by whom."""
+    analysis: AnalysisSettings = Field(default_factory=AnalysisSettings)
+    """What `edge-sdk analyze` asks of the devices. Training does not read it."""
     privacy: PrivacySettings | None = None
     """Differential privacy, secure aggregation, or both."""
     compression: Annotated[Compression | None, AfterValidator(unless_empty)] = None

@@ -42,6 +42,13 @@ def page(view: PageView, of: ReportedRun | None = None) -> bytes:
     return _render("page.html", view=view, of=of, policy=policy, script=script, style=style, licences=licences)
 
 
+def plain_page(template: str, **values: object) -> bytes:
+    """Render a page that has the report's style, and that runs and fetches nothing."""
+    style = (_STATIC / "report.css").read_text(encoding="utf-8")
+    policy = f"default-src 'none'; style-src {_hash(style)}; base-uri 'none'"
+    return _render(template, policy=policy, style=style, **values)
+
+
 def contents(view: PageView) -> bytes:
     """Render the part of a dashboard that is refreshed, under the title that clients/web/page/dashboard gives it."""
     return _render("contents.html", view=view, is_titled=True)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from device_runtime.bundle.manifest import Manifest
 from device_runtime.components import DLTrainer, find_trainer, registry
 from device_runtime.components.stats import private_loss
+from device_runtime.components.tally import Tally
 from device_runtime.compression import Codec, Compression
 from device_runtime.config import ComponentResolver, TrainConfig, process_train_config
 from device_runtime.config.grammar import Declaration, parse_config
@@ -188,6 +189,11 @@ def _steps(
         return joint.join(call(declared[id(each)].type, declared[id(each)].args) for each in components or ())
 
     executor, trainer = config.find_executor("train"), find_trainer(config)
+    if isinstance(executor, Tally):
+        yield PipelineStep("Count", "the values in its records")
+        yield PipelineStep("Protect the counts", _protection(guarantee) if guarantee else "")
+        yield PipelineStep("Send", "them as an update")
+        return
     yield PipelineStep("Receive", "the current weights")
     yield PipelineStep("Filter them", chain(config.in_filters))
     yield PipelineStep("Run", "" if executor is trainer else chain([executor]))

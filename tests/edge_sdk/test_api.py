@@ -29,9 +29,11 @@ def keys(labels=Y, **more):
 def test_importing_is_light_and_exports_little():
     script = "import sys, edge_sdk; print(*sorted({'numpy', 'pydantic', 'rich', 'torch', 'typer'} & set(sys.modules)))"
     assert spawn(command=[sys.executable, "-c", script]) == (0, "\n", "")
-    classes = "Aggregator EdgeError ExchangeFormat ExportResult JobFailed Metric RunResult ServerOptimizer SubmitResult"
+    classes = "Aggregator AnalysisResult EdgeError ExchangeFormat ExportResult JobFailed Metric RunResult"
+    classes += " ServerOptimizer SubmitResult"
     functions = (
-        "build_stack convert_params emulate export host link package serve submit torch_hook validate_format_pair"
+        "analyze build_stack convert_params emulate export host link package serve submit torch_hook "
+        "validate_format_pair"
     )
     assert edge_sdk.__all__ == [*classes.split(), *functions.split()]
 

@@ -18,6 +18,7 @@ MAIN_KEYS = {
     "model": "build",
     "model.weights": "path",
     "columns.*": "type",
+    "analysis.columns.*": "type",
     "data.columns.*": "type",
     "federation.lr_schedule": "type",
     "federation.aggregator": "type",
@@ -42,6 +43,8 @@ _COLUMNS = {"type": ["object", "string"]}
 _AMENDMENTS = {
     **dict.fromkeys(("columns", "data.columns"), _COLUMNS),
     **dict.fromkeys(("columns.*.values[]", "data.columns.*.values[]", "evaluation.time_column"), _TEXT),
+    "analysis.columns": {"type": ["object", "array", "string"], "items": _TEXT},
+    "analysis.columns.*.values[]": _TEXT,
     "": {"required": ["model"]},
     **dict.fromkeys(("model.weights.path", "data.path", "data.test_path", "plugins[]"), _PATH),
     **dict.fromkeys(("name", "model.weights.into", "model.weights.part", *(f"{key}[]" for key in _NAMES)), _TEXT),

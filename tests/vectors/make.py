@@ -4,6 +4,7 @@ No answer comes from a client. Each module says where its own come from.
 """
 
 from tests.vectors import (
+    analytics,
     bundles,
     columns,
     compression,
@@ -43,6 +44,7 @@ def make():
     write("metrics", metrics.make())
     write("eligibility", eligibility.make())
     write("sequences", sequences.make())
+    write("analytics", analytics.make())
     write("tasks", tasks.make())
 
 

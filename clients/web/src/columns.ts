@@ -6,6 +6,9 @@ const MAX_WIDTH = 20_000;
 /** How many places each part of a date has. The year is an amount. */
 const PLACES = { year: undefined, month: 13, day: 32, weekday: 8, hour: 25 };
 
+/** The amount that a `cell` rule gives a cell with no number. Any other is clamped to half of this size. */
+export const NO_AMOUNT = -(2 ** 127);
+
 const column = z.string();
 const DateFormat = z.enum(["ymd", "dmy", "mdy", "seconds", "milliseconds"]);
 export type DateFormat = z.infer<typeof DateFormat>;
@@ -26,6 +29,7 @@ const Rule = z.discriminatedUnion("type", [
   }),
   z.strictObject({ type: z.literal("category"), column, values: z.array(z.string()) }),
   z.strictObject({ type: z.literal("hash"), column, buckets: z.int().check(z.gte(2)) }),
+  z.strictObject({ type: z.literal("cell"), column, bytes: z.int().check(z.gte(0), z.lte(256)) }),
   z.extend(TimeColumn, {
     type: z.literal("date"),
     parts: z.array(z.enum(["year", "month", "day", "weekday", "hour"])),
@@ -45,6 +49,7 @@ export type Encodings = z.infer<typeof Encodings>;
 
 /** Return, for each value that a rule gives, how many places it has, or undefined if it is an amount. */
 export function placesOf(rule: Rule): (number | undefined)[] {
+  if (rule.type === "cell") return new Array(3 + rule.bytes).fill(undefined);
   if (rule.type === "date") return rule.parts.map((part) => PLACES[part]);
   return [rule.type === "category" ? 1 + rule.values.length : rule.type === "hash" ? rule.buckets : undefined];
 }

@@ -7,6 +7,7 @@
  */
 
 import * as z from "zod/mini";
+import { SCORES } from "./privacy/scores.ts";
 import type { Random } from "./randomness.ts";
 import type { Part, Parts } from "./safetensors.ts";
 import { isDownloaded, isUploaded, type Weight } from "./specs.ts";
@@ -53,7 +54,9 @@ export class Codec {
     const { upload, fraction } = this.settings;
     if (!upload) return { parts: update };
     const vector = { values: this.join(update), spans: this.#shared.map(({ span }) => span) };
-    const buffers = [...update].filter(([name]) => this.#buffers.some((buffer) => buffer.name === name));
+    const buffers = [...update].filter(
+      ([name]) => name === SCORES || this.#buffers.some((buffer) => buffer.name === name),
+    );
     const withBuffers = (parts: Parts): Parts => new Map([...parts, ...buffers]);
     switch (upload) {
       case "float16":

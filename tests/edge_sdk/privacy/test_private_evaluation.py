@@ -7,8 +7,6 @@ import pytest
 
 from device_runtime import Device
 from device_runtime.errors import EdgeError
-from device_runtime.interfaces import Batch
-from device_runtime.pipeline.holdout import held_by_content
 from device_runtime.privacy.accounting import ORDERS, divergences
 from device_runtime.privacy.central import CentralDP
 from device_runtime.privacy.dp_sgd import DPSGD
@@ -18,64 +16,12 @@ from edge_sdk.job import load_job
 from host import figures
 from tests.support.fleets import emulate, history_in
 from tests.support.hosting import copies, eventually, hosting
-
-DEVICES, ROWS = 12, 40
-MODEL = """
-import torch
-
-def build():
-    layer = torch.nn.Linear(2, 2, bias=False)
-    layer.weight.data = torch.tensor([[-1.0, 0.0], [1.0, 0.0]])
-    return layer
-"""
-RANDOM = np.random.default_rng(0)
-X = RANDOM.normal(size=(DEVICES * ROWS, 2)).astype(np.float32)
-Y = (X.sum(axis=1) > 0).astype(np.int64)
-HELD = held_by_content(Batch(X, Y), 0.5)
-NOISED = {"noise_multiplier": 0.005, "clip_norm": 0.01}
-MODES = {
-    "central": {"mode": "central", **NOISED},
-    "secure ftrl": {"mode": "ftrl", "min_separation": 1, "secure_aggregation": True, **NOISED},
-    "local": {"mode": "local", **NOISED},
-    "dp_sgd": {"mode": "dp_sgd", "sample_rate": 1, "steps": 1, "noise_multiplier": 0.2},
-    "secure": {"mode": "none", "secure_aggregation": True},
-}
+from tests.support.private_scores import DEVICES, MODES, assert_scores_as_expected, share_of, write_job
 
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    """A job whose model all but stands still, so that every version has the scores of the first."""
-    folder = tmp_path_factory.mktemp("scored")
-    np.savez(folder / "train.npz", x=X, y=Y, device=np.arange(len(X)) // ROWS)
-    (folder / "model.py").write_text(MODEL)
-    keys = {
-        "model": "model.py:build",
-        "data": {"path": "train.npz", "client": "device"},
-        "train": {"components": [{"type": "Trainer.DLTrainer", "name": "trainer", "args": {"lr": 1e-4}}]},
-        "federation": {"rounds": 3, "devices_per_round": DEVICES},
-        "evaluation": {"devices": 2 * DEVICES, "holdout": 0.5, "metrics": ["recall"]},
-        "emulator": {"workers": 1, "seeded_noise": True},
-        "privacy": MODES["secure ftrl"],
-    }
-    (folder / "job.json").write_text(json.dumps(keys))
-    return folder / "job.json"
-
-
-def assert_scores_as_expected(history, *, by_example=False):
-    weights = HELD if by_example else HELD / HELD.reshape(DEVICES, ROWS).sum(axis=1).repeat(ROWS)
-    is_right, margins = (X[:, 0] > 0) == Y, np.where(Y, 2, -2) * X[:, 0]
-    expected = {
-        "accuracy": np.average(is_right, weights=weights),
-        "loss": np.average(np.log1p(np.exp(-margins)), weights=weights),
-        "recall": np.mean([np.average(is_right, weights=weights * (each == Y)) for each in (0, 1)]),
-    }
-    last = history[-1]["device_metrics"]
-    assert (last["version"], last["rounds"], last["devices"], last["examples"]) == (3, 2, 2 * DEVICES, 0)
-    for name, score in expected.items():
-        low, high = last["intervals"][name]
-        assert abs(last["pooled"][name] - score) <= high - low + 1e-3
-        assert high - low < (0.25 if name == "loss" else 0.1)
-    return last
+    return write_job(tmp_path_factory.mktemp("scored"), "secure ftrl")
 
 
 @pytest.mark.slow
@@ -91,8 +37,7 @@ def test_emulated_scores_are_those_of_the_held_back_examples(job, tmp_path, mode
 @pytest.mark.slow
 def test_served_scores_come_through_a_secure_sum_and_correlated_noise(job, tmp_path):
     with hosting(tmp_path / "run", copies(job, ["scored", "idle"])) as served:
-        shares = [{"x": x, "y": y} for x, y in zip(np.split(X, DEVICES), np.split(Y, DEVICES), strict=True)]
-        devices = [Device(served["scored"].link, own, tmp_path / str(place)) for place, own in enumerate(shares)]
+        devices = [Device(served["scored"].link, share_of(each), tmp_path / str(each)) for each in range(DEVICES)]
         eventually(lambda: {device.step().status for device in devices} == {"finished"}, 300)
         for device in devices:
             device.close()

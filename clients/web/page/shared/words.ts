@@ -64,7 +64,10 @@ export function some(items: readonly string[], joint: "and" | "or" = "and"): str
 
 export function sent({ privacy, sends }: JobInfo): string[] {
   return [
-    `Updates: how training here changed the model${treatment(privacy)}`,
+    sends.counted.length > 0
+      ? `Counts of your values of ${some(sends.counted)}, which can spell those values out${treatment(privacy)}`
+      : `Updates: how training here changed the model${treatment(privacy)}`,
+    sends.scores.length > 0 && `In each update, the model's scores on your examples: ${some(sends.scores)}`,
     sends.buffers.length > 0 &&
       `In each update, figures that the model gathers from your examples: ${some(sends.buffers)}`,
     sends.exampleCount && "How many examples you have",

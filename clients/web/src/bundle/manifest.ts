@@ -8,6 +8,7 @@ import * as z from "zod/mini";
 import { TimeColumn } from "../columns.ts";
 import { Compression } from "../compression.ts";
 import { PrivacySection } from "../privacy/guarantee.ts";
+import { PrivateScores } from "../privacy/scores.ts";
 import { dtype, Feature, faultless, Label, MetricSpec, names, nonNegativeInt, positiveInt, Weight } from "../specs.ts";
 import { ARRAYS, type Shape } from "../tensors.ts";
 import { Plan } from "./plan.ts";
@@ -98,6 +99,8 @@ export const Manifest = z.strictObject({
   holdout_time: z.optional(TimeColumn),
   /** The metrics that devices score beside `loss` and `accuracy`. */
   metrics: z.optional(z.array(MetricSpec)),
+  /** How scores travel in each update, if devices are asked to evaluate under privacy. */
+  private_scores: z.optional(PrivateScores),
   eligibility: z.optional(Eligibility),
   /** What the job may use of each device. */
   device: z.optional(z.strictObject({ max_memory: z.optional(positiveInt), threads: z.optional(positiveInt) })),
@@ -130,8 +133,11 @@ export const inputsOf = ({ stages }: Program): Slot[] => [
   ).values(),
 ];
 
-export const stagesOf = ({ train, evaluate, score }: Manifest): Stage[] =>
-  [train, evaluate, score].flatMap((program) => program?.stages ?? []);
+/** The component type that answers an analysis. Such a job's stages have no files, and are never run. */
+export const TALLY = "Executor.Tally";
+
+export const stagesOf = ({ train, evaluate, score, component_types }: Manifest): Stage[] =>
+  component_types.includes(TALLY) ? [] : [train, evaluate, score].flatMap((program) => program?.stages ?? []);
 
 /** The size of each free length in one batch. */
 export type Lengths = ReadonlyMap<string, number>;

@@ -1,8 +1,10 @@
 /** The component types that every device has. */
 
+import { TALLY } from "../bundle/manifest.ts";
 import { plannedFilter } from "../privacy/local.ts";
 import type { Components } from "./builder.ts";
 import { StatsKeeper } from "./stats.ts";
+import { Tally } from "./tally.ts";
 import { DLTrainer } from "./trainer.ts";
 import { crop, flip, normalize, rotate } from "./transforms.ts";
 
@@ -15,6 +17,7 @@ const BUILT_IN: Components = {
   "Transform.normalize": normalize,
   "Transform.flip": flip,
   "Transform.crop": crop,
+  [TALLY]: (args) => new Tally(args),
   "Filter.DP": plannedFilter,
   "Handler.StatsKeeper": (args) => new StatsKeeper(args),
   "Optimizer.*": record,

@@ -2,7 +2,7 @@
 
 import { sha256 } from "@noble/hashes/sha2.js";
 import { strToU8 } from "fflate";
-import { type Encoding, placesOf, type Rule, type TimeColumn, widthOf } from "../columns.ts";
+import { type Encoding, NO_AMOUNT, placesOf, type Rule, type TimeColumn, widthOf } from "../columns.ts";
 import { sizeOf } from "../tensors.ts";
 import { categoryKey, GAPS, isGap, log1p, type Moment, momentIn, numberIn } from "./cells.ts";
 import { checkSize, type Field, fault, type Records, refuse } from "./records.ts";
@@ -48,6 +48,10 @@ function applied(records: Records, rule: Rule): number[][] {
   if (rule.type === "number") return [standardised(records, rule)];
   const field = cellsIn(records, rule.column);
   if (rule.type === "hash") return [Array.from(field.data, (cell) => bucket(categoryKey(cell), rule.buckets))];
+  if (rule.type === "cell") {
+    const rows = Array.from(field.data, (cell) => described(cell, rule.bytes));
+    return placesOf(rule).map((_, at) => rows.map((row) => row[at] ?? 0));
+  }
   if (rule.type === "category") {
     const places = vocabularies.get(rule) ?? new Map(rule.values.map((value, at) => [categoryKey(value), at + 1]));
     vocabularies.set(rule, places);
@@ -79,6 +83,15 @@ function standardised(records: Records, { column, fill, clip, log, mean, std }: 
 }
 
 const within = (value: number, low: number, high: number): number => Math.min(Math.max(value, low), high);
+
+/** Return a cell's kind (a gap, text, a whole number or a fraction), its amount, its hash and its first bytes. */
+function described(cell: string | number | bigint, bytes: number): number[] {
+  const key = isGap(cell) ? "" : categoryKey(cell);
+  const number = Number.isNaN(numberIn(cell)) ? numberIn(key) : numberIn(cell); // A key has no decimal comma.
+  const amount = !Number.isFinite(number) ? NO_AMOUNT : Math.fround(within(number, NO_AMOUNT / 2, -NO_AMOUNT / 2)) + 0;
+  const kind = amount === NO_AMOUNT ? Number(key !== "") : 2 + Number(amount % 1 !== 0);
+  return [kind, amount, bucket(key, 2 ** 24), ...strToU8(key).subarray(0, bytes)];
+}
 
 function bucket(key: string, buckets: number): number {
   const digest = sha256(strToU8(key));

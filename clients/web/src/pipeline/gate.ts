@@ -3,6 +3,7 @@
 import type { Manifest } from "../bundle/manifest.ts";
 import { BadOutput, TaskFailed } from "../failures.ts";
 import type { Payload } from "../interfaces.ts";
+import { SCORES, sizeOfScores } from "../privacy/scores.ts";
 import type { Report } from "../protocol/messages.ts";
 import type { Parts } from "../safetensors.ts";
 import { isUploaded } from "../specs.ts";
@@ -15,6 +16,10 @@ const MAX_STAT_NAME = 64;
 export interface Disclosure {
   /** The names of the buffers that travel in the update. The model fills these from the examples. */
   readonly buffers: readonly string[];
+  /** In an analysis, the columns whose values the update counts, and can spell out. */
+  readonly counted: readonly string[];
+  /** The names of the scores that travel in the update, and are protected as it is. */
+  readonly scores: readonly string[];
   readonly exampleCount: boolean;
   /** The names of the statistics of training that leave without noise. */
   readonly stats: readonly string[];
@@ -80,6 +85,7 @@ export function openReport(ticket: string, { examples = null, stats }: Partial<P
 }
 
 function uploaded(manifest: Manifest, fill: (name: string, shape: Shape) => Float32Array): Tensors {
-  const weights = manifest.weights.filter(isUploaded);
+  const scores = manifest.private_scores ? [{ name: SCORES, shape: [sizeOfScores(manifest.private_scores)] }] : [];
+  const weights = [...manifest.weights.filter(isUploaded), ...scores];
   return new Map(weights.map(({ name, shape }) => [name, { dtype: "float32", shape, data: fill(name, shape) }]));
 }

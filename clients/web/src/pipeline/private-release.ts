@@ -15,6 +15,7 @@ import { epsilonSpent, type Ledger } from "../privacy/ledger.ts";
 import { DPFilter, isDPFilter, LocalDP } from "../privacy/local.ts";
 import { clip, clipNormBeside, type PrivateLoss, releaseLoss } from "../privacy/mechanism.ts";
 import { admitJob, admitToPopulation, type Policy, releasesAllowed } from "../privacy/policy.ts";
+import { clipWithScores, SCORES } from "../privacy/scores.ts";
 import type { Report } from "../protocol/messages.ts";
 import { mapTensors, numbersOf, type Tensors, tensorOf } from "../tensors.ts";
 import { admit, noUpdate } from "./gate.ts";
@@ -73,6 +74,17 @@ export class PrivateRelease {
     this.loss = loss && noiseMultiplier ? { ...loss, noiseMultiplier } : null;
   }
 
+  /** Return an update with the device's scores, which fill their `share` of the norm. */
+  withScores(output: Payload, vector: number[], share: number): Payload {
+    const scale = clipNormBeside(this.loss, this.bound) * Math.sqrt(share);
+    const scores = tensorOf(
+      "float32",
+      [vector.length],
+      vector.map((value) => value * scale),
+    );
+    return { ...output, tensors: new Map([...output.tensors, [SCORES, scores]]) };
+  }
+
   /** Run `train` and the filters, and return all that may leave. */
   async run(
     train: () => Promise<Payload>,
@@ -80,7 +92,7 @@ export class PrivateRelease {
   ): Promise<{ report: Report; tensors: Tensors; failure?: Failure }> {
     const [{ loss }, clipNorm] = [this, this.#clipNorm];
     const output = await this.#passFilters(await train().catch((error) => this.#zerosAfter(error, context)), context);
-    const tensors = clipNorm ? clip(output.tensors, clipNormBeside(loss, clipNorm)) : output.tensors;
+    const tensors = clipNorm ? this.#clipped(output.tensors, clipNorm, context) : output.tensors;
     const report = { ticket: context.task.ticket, outcome: "done" } as const;
     const failure = this.#failures.get(context);
     if (!loss) return { report, tensors, failure };
@@ -120,8 +132,15 @@ export class PrivateRelease {
     } catch (error) {
       output = this.#zerosAfter(error, context, output);
     }
-    const clipNorm = clipNormBeside(this.loss, mechanism.guarantee.terms.clipNorm);
-    return mechanism.filter(this.loss ? { ...output, tensors: clip(output.tensors, clipNorm) } : output);
+    if (!this.loss && !context.model.manifest.private_scores) return mechanism.filter(output);
+    const tensors = this.#clipped(output.tensors, mechanism.guarantee.terms.clipNorm, context);
+    return mechanism.filter({ ...output, tensors });
+  }
+
+  /** Clip an update, and any scores in it, each to its share of the norm. */
+  #clipped(update: Tensors, clipNorm: number, { model }: Context): Tensors {
+    const [room, scores] = [clipNormBeside(this.loss, clipNorm), model.manifest.private_scores];
+    return clip(scores ? clipWithScores(scores, update, room) : update, room);
   }
 
   /** Run a config's filter that comes after the noise. It gets a copy, and what it does to the tensors is dropped. */

@@ -1,6 +1,7 @@
 /** Runs one task from end to end: the in filters, the executor, the out filters, the gate and the encoding. */
 
-import { inputsOf, leastLength, type Manifest } from "../bundle/manifest.ts";
+import { inputsOf, leastLength, type Manifest, TALLY } from "../bundle/manifest.ts";
+import { columnsIn, encodingsOf } from "../columns.ts";
 import { buildPlan, type Components } from "../components/builder.ts";
 import { Evaluator } from "../components/evaluator.ts";
 import { registry } from "../components/index.ts";
@@ -17,6 +18,7 @@ import type { PrivacyTerms } from "../privacy/guarantee.ts";
 import { isDPFilter, LocalDP } from "../privacy/local.ts";
 import { guaranteeOf } from "../privacy/modes.ts";
 import { type Policy, type PrivacyPolicy, settlePolicy } from "../privacy/policy.ts";
+import { type PrivateScores, scoreVector } from "../privacy/scores.ts";
 import type { Report, Task } from "../protocol/messages.ts";
 import type { Parts } from "../safetensors.ts";
 import { isUploaded, type Label } from "../specs.ts";
@@ -113,6 +115,10 @@ export class Pipeline {
     const policy = settlePolicy(privacy);
     const guarantee = model.manifest.privacy ? guaranteeOf(model.manifest.privacy) : null;
     checkConfig(config, guarantee);
+    const privateScores = model.manifest.private_scores;
+    if (privateScores && !guarantee && !config.outFilters.some(isDPFilter)) {
+      throw new ConfigError("the bundle asks for private scores, but has no privacy; package it again");
+    }
     this.#release = new PrivateRelease(guarantee, config, [...outFilters]);
     this.#budget = DeviceBudget.of(guarantee, this.#release.localGuarantees, policy, floors);
     this.privacy = this.#budget?.guarantee.terms ?? null;
@@ -120,6 +126,10 @@ export class Pipeline {
     const buffers = model.manifest.weights.filter((weight) => weight.kind === "buffer" && isUploaded(weight));
     this.sends = {
       buffers: buffers.map(({ name }) => name),
+      counted: model.manifest.component_types.includes(TALLY)
+        ? Object.values(encodingsOf(model.manifest)).flatMap(columnsIn)
+        : [],
+      scores: privateScores?.metrics.map(({ name }) => name) ?? [],
       exampleCount: isRaw,
       stats: isRaw ? rawStats(config) : [],
       noisedStats: this.#release.loss ? ["loss"] : [],
@@ -179,9 +189,13 @@ export class Pipeline {
     const model = new ModelWithLocalTensors(this.#model, state);
     const selection = examplesFor(kind, model.manifest, state, examples, options.test);
     const context = this.#contextFor(task, model, selection.examples, options);
+    const heldBack = () => {
+      const held = examplesFor("evaluate", model.manifest, state, examples, options.test).examples;
+      return this.#contextFor({ ...task, kind: "evaluate" }, model, held, { signal: options.signal });
+    };
     try {
       const result = await (kind === "train"
-        ? this.#train(weights, model, { ...state, ledger }, context)
+        ? this.#train(weights, model, { ...state, ledger }, context, heldBack)
         : this.#evaluate(weights, state, context));
       stopIfAborted(options.signal);
       return { ...result, state: selection.keptIn(result.state) };
@@ -231,12 +245,15 @@ export class Pipeline {
     model: ModelWithLocalTensors,
     state: DeviceState,
     context: Context,
+    heldBack: () => Context,
   ): Promise<TaskResult> {
     const feedback = new ErrorFeedback(this.#codec, model.manifest, this.#release.bound);
     const train = async () => {
+      const terms = model.manifest.private_scores;
+      const scores = terms && (await this.#privateScores(terms, weights, heldBack()));
       const output = await this.#execute(weights, context);
       model.finish();
-      return feedback.correct(output, state);
+      return feedback.correct(terms && scores ? this.#release.withScores(output, scores, terms.share) : output, state);
     };
     const result = this.#budget
       ? await this.#release.run(train, context)
@@ -244,6 +261,12 @@ export class Pipeline {
     // The encoding comes last, so it sees nothing that could not have left as it was.
     const sent = this.#codec.encode(result.tensors, context.random);
     return { ...result, tensors: sent.parts, state: model.keptIn(feedback.remember(sent, state)) };
+  }
+
+  /** Score the weights that training starts from. A failure can depend on the data, so it only gives zeros. */
+  async #privateScores(terms: PrivateScores, weights: Tensors, context: Context): Promise<number[]> {
+    const output = await this.#execute(weights, context).catch(() => stopIfAborted(context.signal));
+    return scoreVector(terms, output?.totals, rowsOf(context.examples));
   }
 
   async #evaluate(weights: Tensors, state: DeviceState, context: Context): Promise<TaskResult> {

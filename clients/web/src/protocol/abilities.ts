@@ -12,6 +12,7 @@ export const ABILITIES: readonly string[] = [
   "Evaluation.by_content",
   "Evaluation.by_time",
   "Data.columns",
+  "Evaluation.private",
   "Job.eligibility",
   "Model.local",
   OLD_SPELLING,

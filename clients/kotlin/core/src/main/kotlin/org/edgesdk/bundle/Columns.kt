@@ -6,6 +6,7 @@ import org.edgesdk.DType
 import org.edgesdk.data.categoryKey
 
 private const val MAX_WIDTH = 20_000
+private const val MAX_BYTES = 256
 
 /** How one input is made of a record's columns: what its [rules] give, side by side. */
 @Serializable
@@ -35,9 +36,11 @@ internal data class Rule(
     val buckets: Int = 2,
     val parts: List<DatePart> = emptyList(),
     val format: DateFormat = DateFormat.YMD,
+    val bytes: Int = 0,
 ) {
     init {
         require(std > 0 && buckets >= 2 && (clip == null || clip.size == 2)) { "a column's rule is out of range" }
+        require(bytes in 0..MAX_BYTES) { "a cell's rule spells too many bytes" }
     }
 
     /** For each value that the rule gives, how many places it has, or null if it is an amount. */
@@ -46,6 +49,7 @@ internal data class Rule(
             Type.NUMBER -> listOf(null)
             Type.CATEGORY -> listOf(1 + values.size)
             Type.HASH -> listOf(buckets)
+            Type.CELL -> List(3 + bytes) { null }
             Type.DATE -> parts.map(DatePart::places)
         }
 
@@ -62,6 +66,9 @@ internal data class Rule(
 
         @SerialName("hash")
         HASH,
+
+        @SerialName("cell")
+        CELL,
 
         @SerialName("date")
         DATE,

@@ -6,6 +6,7 @@ import kotlinx.serialization.json.JsonObject
 import org.edgesdk.DType
 import org.edgesdk.compression.Compression
 import org.edgesdk.privacy.Guarantee
+import org.edgesdk.privacy.PrivateScores
 import org.edgesdk.util.isDigest
 
 /**
@@ -39,6 +40,7 @@ internal data class Manifest(
     val holdoutTime: TimeColumn? = null,
     val metrics: List<MetricSpec> = emptyList(),
     val summarised: Boolean = false,
+    val privateScores: PrivateScores? = null,
     val eligibility: Eligibility? = null,
     val device: DeviceSettings = DeviceSettings(),
     val memory: Long? = null,
@@ -57,6 +59,7 @@ internal data class Manifest(
         require(weights.distinctBy { it.name }.size == weights.size) { "weights: a name is repeated" }
         require(holdout == null || holdout in 0.0..0.5) { "holdout: should be from 0 to 0.5" }
         require(privacy !is Guarantee.DpSgd || split != null) { "split: privacy mode dp_sgd needs it" }
+        require(privateScores == null || score != null) { "score: private_scores needs it" }
         require(files.values.all(String::isDigest)) { "files: should hold hashes" }
     }
 

@@ -14,6 +14,9 @@ import java.nio.ByteBuffer
 import java.nio.ByteOrder
 import java.security.MessageDigest
 
+/** The amount of a cell that has no number, which is −2¹²⁷. Any other is clamped to half of this size. */
+internal const val NO_AMOUNT = -1.7014118346046923E38
+
 private const val NOT_A_DATE = "is not a date in the job's format, nor one such as 2024-01-31 18:30; correct it"
 
 /** Returns an input, with a row for each record. */
@@ -49,6 +52,8 @@ private fun Rule.apply(cell: Any, refuse: (String) -> Nothing): List<Double> = w
 
     Rule.Type.HASH -> listOf(bucket(categoryKey(cell), buckets).toDouble())
 
+    Rule.Type.CELL -> describeCell(cell, bytes)
+
     Rule.Type.DATE -> {
         val moment = if (isGap(cell)) null else momentIn(cell, format) ?: refuse(NOT_A_DATE)
         parts.map { moment?.part(it)?.toDouble() ?: 0.0 }
@@ -65,6 +70,19 @@ private fun Rule.standardised(cell: Any, refuse: (String) -> Nothing): Double {
     val clipped = clip?.let { (low, high) -> minOf(maxOf(narrow, low), high) } ?: narrow
     val value = (((if (log) log1p(clipped) else clipped) - mean) / std).toFloat()
     return if (value.isFinite()) value + 0.0 else refuse("is too large once it is standardised; correct it")
+}
+
+/** Returns a cell's kind (a gap, text, a whole number or a fraction), its amount, its hash and its first [bytes]. */
+internal fun describeCell(cell: Any, bytes: Int): List<Double> {
+    val key = if (isGap(cell)) "" else categoryKey(cell)
+    val number = numberIn(cell) ?: numberIn(key) // A key has no decimal comma.
+    val amount = number?.coerceIn(NO_AMOUNT / 2, -NO_AMOUNT / 2)?.toFloat()?.plus(0.0)
+    val kind = when {
+        amount == null -> if (key.isEmpty()) 0.0 else 1.0
+        else -> if (amount % 1 == 0.0) 2.0 else 3.0
+    }
+    val spelling = key.toByteArray().copyOf(bytes).map { it.toUByte().toDouble() }
+    return listOf(kind, amount ?: NO_AMOUNT, bucket(key, 1 shl 24).toDouble()) + spelling
 }
 
 private fun bucket(key: String, buckets: Int): Long {

@@ -22,6 +22,7 @@ internal object Abilities {
         "Evaluation.by_content",
         "Evaluation.by_time",
         "Data.columns",
+        "Evaluation.private",
         "Job.eligibility",
         "Model.local",
     )

@@ -37,7 +37,10 @@ internal class Assembly(private val plan: Plan, privacy: Guarantee?, private val
     /** The job's guarantee, whether it comes from its `privacy` section or from `Filter.DP`. */
     val guarantee: Guarantee? = privacy ?: (built[noise] as LocalNoise?)?.guarantee
 
-    val trainer: Trainer = placed("executors", plan.executors.train)
+    /** What answers in the trainer's place, if the job is a pass of an analysis. */
+    val tally: Tally? = built[plan.executors.train] as? Tally
+
+    val trainer: Trainer = if (tally == null) placed("executors", plan.executors.train) else Trainer()
 
     /** The trainer whose batch size and transforms evaluation uses. */
     val evaluator: Trainer = (plan.executors.evaluate ?: plan.trainer)?.let { placed("executors", it) } ?: Trainer()
@@ -63,6 +66,7 @@ internal class Assembly(private val plan: Plan, privacy: Guarantee?, private val
         }
         // DP-SGD adds its noise inside the trainer, so nothing later could hide what another component had read.
         if (guarantee is Guarantee.DpSgd) {
+            if (tally != null) unsafe("mode dp_sgd would add no noise to an analysis")
             (plan.inFilters + plan.outFilters + plan.handlers).find { built[it] !is StatsKeeper }
                 ?.let { unsafe("under mode dp_sgd, '${it.take(80)}' could carry examples around the noise") }
         }

@@ -33,6 +33,7 @@ internal object BuiltIn {
         "Transform.flip" to { args, _ -> decodeJson<Flip>(args) },
         "Transform.crop" to { args, _ -> decodeJson<Crop>(args) },
         "Transform.normalize" to { args, _ -> decodeJson<Normalize>(args) },
+        Tally.TYPE to { args, _ -> decodeJson<Tally>(args) },
         NOISE to { args, _ -> decodeJson<NoiseArgs>(args).build() },
         "Handler.StatsKeeper" to { args, _ -> decodeJson<StatsArgs>(args).build() },
     )
@@ -77,21 +78,21 @@ internal class LocalNoise(val guarantee: Guarantee.Local) {
 
 /** `Handler.StatsKeeper`, which gathers a task's loss and time as a handler, and attaches them as an out filter. */
 internal class StatsKeeper(val privateLoss: PrivateLoss?) : EventHandler, Filter {
-    private var tally: Tally? = null
+    private var measured: Measured? = null
 
     override fun handle(event: TrainingEvent, task: TaskContext) {
         when (event) {
-            TrainingEvent.Started -> tally = Tally(task)
-            is TrainingEvent.Stepped -> tally?.count(event)
-            TrainingEvent.Finished -> tally?.stop()
+            TrainingEvent.Started -> measured = Measured(task)
+            is TrainingEvent.Stepped -> measured?.count(event)
+            TrainingEvent.Finished -> measured?.stop()
         }
     }
 
     override fun filter(payload: Payload, task: TaskContext) {
-        tally?.takeIf { it.task === task }?.let { payload.stats += it.stats }
+        measured?.takeIf { it.task === task }?.let { payload.stats += it.stats }
     }
 
-    private class Tally(val task: TaskContext) {
+    private class Measured(val task: TaskContext) {
         private val started = TimeSource.Monotonic.markNow()
         private var seconds = 0.0
         private var steps = 0L

@@ -21,10 +21,18 @@ import kotlin.math.floor
  *
  * By time, the latest examples are held back, but for those that tie with one that trains, or that are no later than one
  * that has been trained on. Examples with no times are taken to be in order.
+ *
+ * Under DP-SGD it [isStrict]: no example may move another, so neither copies nor the app's test examples count.
  */
-internal class Holdout(val examples: Fitted, private val share: Double, private val rule: HoldoutRule) {
+internal class Holdout(
+    val examples: Fitted,
+    private val share: Double,
+    private val rule: HoldoutRule,
+    private val isStrict: Boolean = false,
+) {
     private val all = examples.train
-    private val isSplit = share > 0 && examples.test == null
+    private val ownTest = examples.test.takeUnless { isStrict }
+    private val isSplit = share > 0 && ownTest == null
     private val fingerprints by lazy { all.fingerprints() }
 
     private val times = examples.times.takeIf { isSplit && rule == HoldoutRule.TIME }
@@ -46,7 +54,7 @@ internal class Holdout(val examples: Fitted, private val share: Double, private 
 
                 // Further copies are split like any others, or some common inputs would never be trained on.
                 else -> fingerprints[row].let {
-                    val copy = (copies[it] ?: 0) + 1
+                    val copy = if (isStrict) 1 else (copies[it] ?: 0) + 1
                     copies[it] = copy
                     it + maxOf(copy - COPIES_KEPT_TOGETHER, 0).toUInt() * GOLDEN
                 }
@@ -65,7 +73,7 @@ internal class Holdout(val examples: Fitted, private val share: Double, private 
     fun test(notes: Map<String, Tensor>): Dataset {
         val (trained, until) = notes.trained() to notes.until()
         fun isUnseen(row: Int) = if (times == null) fingerprints[row].toLong() !in trained else times[row] > until
-        return examples.test ?: all.select(held.filter { TRAINED_ON_ALL !in notes && isUnseen(it) })
+        return ownTest ?: all.select(held.filter { TRAINED_ON_ALL !in notes && isUnseen(it) })
     }
 
     /** Returns the [notes] to keep once a task has trained on [train]. */

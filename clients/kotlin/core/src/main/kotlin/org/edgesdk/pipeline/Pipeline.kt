@@ -6,6 +6,7 @@ import org.edgesdk.Metric
 import org.edgesdk.PrivacyException
 import org.edgesdk.PrivacyPolicy
 import org.edgesdk.bundle.Bundle
+import org.edgesdk.bundle.HoldoutRule
 import org.edgesdk.engine.Engine
 import org.edgesdk.privacy.Budget
 import org.edgesdk.privacy.Guarantee
@@ -49,12 +50,18 @@ internal class Pipeline(
     /** Whether reports may give the number of examples, statistics, scores and causes of failure. */
     val isOpen: Boolean = budget.allowsRawStatistics
 
+    /** Whether scores may go into an update. Those that nobody will noise are raw statistics. */
+    val mayScore: Boolean = guarantee is Guarantee.Noised || (floors + listOfNotNull(policy)).all { it.rawStatistics }
+
     init {
-        if (manifest.privacy is Guarantee.DpSgd && (manifest.holdout ?: 0.0) > 0) {
+        if (manifest.privacy is Guarantee.DpSgd && (manifest.holdout ?: 0.0) > 0 && manifest.holdoutBy != HoldoutRule.CONTENT) {
             throw PrivacyException(
-                "the job is not safe: under mode dp_sgd, one test example could move others in or out of training; " +
-                    "ask the host's operator to remove evaluation.holdout",
+                "the job is not safe: under mode dp_sgd, one example could move others in or out of training; " +
+                    "ask the host's operator to remove evaluation.holdout_by",
             )
+        }
+        if (manifest.privateScores != null && assembly.guarantee == null) {
+            throw PrivacyException("the job is not safe: it has private scores and no privacy; tell the host's operator")
         }
     }
 

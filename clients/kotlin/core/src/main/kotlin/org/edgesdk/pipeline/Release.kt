@@ -7,6 +7,7 @@ import org.edgesdk.privacy.Guarantee
 import org.edgesdk.protocol.Cause
 import org.edgesdk.protocol.Report
 import org.edgesdk.protocol.Report.Outcome
+import kotlin.math.sqrt
 import org.edgesdk.tensor.isFinite
 import org.edgesdk.tensor.replaceFloats
 
@@ -22,6 +23,9 @@ internal class Release(private val pipeline: Pipeline) {
 
     /** The app's own noise is charged for the update alone, so no loss goes beside it. */
     private val privateLoss = assembly.privateLoss.takeIf { ownNoise == null }
+
+    /** Returns the norm that a private loss leaves for an update and its scores. */
+    fun roomIn(guarantee: Guarantee): Double = guarantee.clipNorm * sqrt(1 - (privateLoss?.share ?: 0.0))
 
     /** Calls [work] to fill the [payload], and then makes that fit to leave, in place. It leaves only as `done`. */
     suspend fun run(ticket: String, payload: Payload, task: TaskContext, work: suspend () -> Unit): Released =
@@ -87,8 +91,12 @@ internal class Release(private val pipeline: Pipeline) {
 
     /** Does the job's part. With a private loss it leaves room for that, which is noised once the filters have run. */
     private fun protect(update: Payload) {
+        val manifest = pipeline.bundle.manifest
+        if (job != null && job !is Guarantee.DpSgd) {
+            manifest.privateScores?.clip(update.tensors - manifest.unclipped, roomIn(job))
+        }
         privateLoss?.protect(job as Guarantee.PerDevice, update.tensors, loss = null)
-            ?: job?.protect(update.tensors, pipeline.bundle.manifest.unclipped)
+            ?: job?.protect(update.tensors, manifest.unclipped)
     }
 
     /** Keeps only what a filter does to the statistics, since no job may change an update after its noise. */

@@ -3,6 +3,7 @@ package org.edgesdk.pipeline
 import kotlinx.coroutines.sync.Mutex
 import kotlinx.coroutines.sync.withLock
 import org.edgesdk.BundleException
+import org.edgesdk.DType
 import org.edgesdk.EdgeException
 import org.edgesdk.HostException
 import org.edgesdk.Payload
@@ -11,6 +12,7 @@ import org.edgesdk.Tensor
 import org.edgesdk.bundle.Weight
 import org.edgesdk.compression.Codec
 import org.edgesdk.compression.ErrorFeedback
+import org.edgesdk.data.Dataset
 import org.edgesdk.data.Examples
 import org.edgesdk.data.Fitter
 import org.edgesdk.engine.Engine
@@ -18,6 +20,7 @@ import org.edgesdk.engine.Model
 import org.edgesdk.engine.SelfTest
 import org.edgesdk.privacy.Guarantee
 import org.edgesdk.privacy.Ledger
+import org.edgesdk.privacy.PrivateScores
 import org.edgesdk.privacy.SecretRandom
 import org.edgesdk.privacy.norm
 import org.edgesdk.protocol.Cause
@@ -25,6 +28,7 @@ import org.edgesdk.protocol.Report
 import org.edgesdk.protocol.Report.Outcome
 import org.edgesdk.protocol.Task
 import org.edgesdk.tensor.FLOAT_BLOCK
+import org.edgesdk.tensor.copyFrom
 import org.edgesdk.tensor.forEachBlock
 import org.edgesdk.tensor.isFinite
 import org.edgesdk.util.Content
@@ -32,6 +36,7 @@ import org.edgesdk.util.MalformedException
 import org.edgesdk.util.storing
 import java.io.Closeable
 import java.io.File
+import kotlin.math.sqrt
 import kotlin.random.Random
 
 /**
@@ -63,8 +68,8 @@ internal class TaskRunner(private val pipeline: Pipeline, private val engine: En
     private val bundle = pipeline.bundle
     private val manifest = bundle.manifest
     private val hasNoisySteps = manifest.privacy is Guarantee.DpSgd
-    private val trainingPrograms =
-        manifest.split?.takeIf { hasNoisySteps }?.run { listOf(gradient, descend) } ?: listOf(manifest.train)
+    private val trainingPrograms = manifest.split?.takeIf { hasNoisySteps }?.run { listOf(gradient, descend) }
+        ?: listOfNotNull(manifest.train.takeIf { pipeline.assembly.tally == null })
 
     private val model = Model(bundle, engine)
     private val training = Training(model, pipeline.assembly)
@@ -142,7 +147,7 @@ internal class TaskRunner(private val pipeline: Pipeline, private val engine: En
     private fun holdoutOf(examples: Examples): Holdout {
         val fitted = fitter.fit(examples)
         return latestHoldout?.takeIf { it.examples === fitted }
-            ?: Holdout(fitted, manifest.holdout ?: 0.0, manifest.holdoutBy).also { latestHoldout = it }
+            ?: Holdout(fitted, manifest.holdout ?: 0.0, manifest.holdoutBy, hasNoisySteps).also { latestHoldout = it }
     }
 
     /** Returns a version's weights, in memory where its update is then made. */
@@ -164,7 +169,8 @@ internal class TaskRunner(private val pipeline: Pipeline, private val engine: En
             val uploaded = manifest.weights.filter(Weight::isUploaded).associate {
                 it.name to weights.getValue(it.name)
             }
-            val update = Payload(Payload.Kind.UPDATE, uploaded)
+            val scores = manifest.privateScores?.let { PrivateScores.NAME to Tensor.zeros(DType.F32, listOf(it.size)) }
+            val update = Payload(Payload.Kind.UPDATE, uploaded + listOfNotNull(scores))
             var next = kept
             var feedback: ErrorFeedback? = null
             var survived: Failure? = null
@@ -173,7 +179,13 @@ internal class TaskRunner(private val pipeline: Pipeline, private val engine: En
                     next = notes.replace(next, afterTraining(notes.of(kept)))
                     train(notes.of(kept)).also { update.examples = it.size }
                 }
-                val trained = training.run(receive(), isAsRead = inFilters.isEmpty(), ::dataset, task)
+                val start = receive()
+                pipeline.assembly.tally?.let { tally ->
+                    uploaded.values.single().copyFrom(tally.count(dataset()))
+                    return@run
+                }
+                if (pipeline.mayScore) scores?.second?.copyFrom(privateScores(start))
+                val trained = training.run(start, isAsRead = inFilters.isEmpty(), ::dataset, task)
                 for ((name, tensor) in uploaded) tensor.becomeChangeTo(trained.weights.getValue(name))
                 if (trained.hasLoss) requireGradient(uploaded)
                 // Local tensors that have diverged would spoil every later task.
@@ -183,7 +195,7 @@ internal class TaskRunner(private val pipeline: Pipeline, private val engine: En
                 survived = trained.failure
             }
             if (report.outcome != Outcome.DONE) return Answer(report, emptyMap(), charged, kept, failure)
-            val sent = codec.encode(uploaded)
+            val sent = codec.encode(update.tensors)
             feedback?.let { next = residuals.replace(next, it.residual(sent, pipeline.tightestClip)) }
             return Answer(report, sent, charged, next, survived ?: failure)
         }
@@ -196,6 +208,26 @@ internal class TaskRunner(private val pipeline: Pipeline, private val engine: En
                 totals.examples = dataset.size
             }
             return Answer(report, if (failure == null) totals.tensors else emptyMap(), charged, kept, failure)
+        }
+
+        /** Scores the weights that training starts from. A failure can depend on the data, so it only gives zeros. */
+        private suspend fun privateScores(start: Map<String, Tensor>): Tensor {
+            val terms = checkNotNull(manifest.privateScores)
+            val scoring = TaskContext(isEvaluation = true, task.version, task.learningRate, task.random)
+            var held = Dataset.EMPTY
+            failureIn { held = holdoutOf(examples).test(notes.of(kept)) }
+
+            suspend fun vectorOf(dataset: Dataset): List<Double> {
+                val totals = evaluation.zeros()
+                val failure = failureIn { evaluation.addTo(totals, start, dataset, scoring) }
+                return terms.vector(totals, if (failure == null) dataset.size else 0)
+            }
+
+            (manifest.privacy as? Guarantee.DpSgd)?.let { guarantee ->
+                return Tensor.of(terms.noisedSum(held.indices.map { vectorOf(held.select(listOf(it))) }, guarantee))
+            }
+            val scale = release.roomIn(checkNotNull(pipeline.tightestClip)) * sqrt(terms.share)
+            return Tensor.of(vectorOf(held).map { (it * scale).toFloat() }.toFloatArray())
         }
 
         /** Returns the host's weights after the in filters, with the local tensors, which no filter sees. */

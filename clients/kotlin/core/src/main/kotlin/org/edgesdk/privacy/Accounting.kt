@@ -68,6 +68,10 @@ internal object RenyiDp {
         return max(0.0, spent.minOf { (order, total) -> total + ln1p(-1 / order) - ln(delta * order) / (order - 1) })
     }
 
+    /** Returns the least Gaussian noise that costs no more, at any order, than a mechanism with this [divergence]. */
+    fun noiseWithin(divergence: (order: Double) -> Double): Double =
+        sqrt(ORDERS.maxOf { it / (2 * max(divergence(it), Limits.MAGNITUDE.start)) })
+
     /**
      * Returns the divergence of one step, from E[(1 − q + q·exp((2x − 1) / 2σ²))^order] over x ~ N(0, σ²).
      *

@@ -153,6 +153,9 @@ internal sealed interface Guarantee {
         override val cost = costOf(tasks = 1)
         override val ceiling by lazy { costOf(releases.toLong()).epsilon(delta) }
 
+        /** The noise of private scores. An example is either trained on or held back, so one charge covers both. */
+        val scoreNoise by lazy { RenyiDp.noiseWithin { steps * RenyiDp.divergence(it, sampleRate, noiseMultiplier) } }
+
         /** The budget belongs to the device's data, so the DP-SGD steps of earlier jobs count against it too. */
         override fun allows(charged: Ledger, accepted: Int) =
             Ledger(steps = charged.steps).epsilon(delta) fitsIn ceiling
