@@ -29,7 +29,8 @@ from device_runtime.errors import EdgeError
 from device_runtime.interfaces import Batch
 
 MAX_SECONDS = 1800
-MAX_TIMED_ROWS = 256
+MAX_ROWS = 256
+"""The largest batch that is measured, unless the job has a budget of memory."""
 
 _TIMING_SECONDS = 0.25
 
@@ -64,8 +65,9 @@ def measure(bundle: Path, engine: str, *, is_draft: bool = False) -> Measurement
 def _measure_here(path: Path, engine: str, *, is_draft: bool) -> Measurement:
     import_engine(engine)
     idle, bundle = _peak_memory(), Bundle(path)
-    model, rows = CompiledModel(bundle, engine), min(bundle.manifest.train.max_batch, MAX_TIMED_ROWS)
-    _run_largest(model)
+    model, rows = CompiledModel(bundle, engine), bundle.manifest.train.max_batch
+    rows = rows if bundle.manifest.device.max_memory else min(rows, MAX_ROWS)
+    _run_every_program(model, rows)
     if is_draft:
         return Measurement(rows, 0, _peak_memory(), idle)
     run_self_test(model)
@@ -76,10 +78,10 @@ def _measure_here(path: Path, engine: str, *, is_draft: bool) -> Measurement:
 
 
 @np.errstate(all="ignore")
-def _run_largest(model: CompiledModel) -> None:
-    """Run every program on its largest batch, as a trial of the self-test does. A second step holds the most."""
+def _run_every_program(model: CompiledModel, rows: int) -> None:
+    """Run every program on so many of the longest `rows`, as the self-test does. A second step holds the most."""
     bundle, manifest = model.bundle, model.manifest
-    weights, rows = bundle.local | bundle.starting_weights, manifest.train.max_batch
+    weights = bundle.local | bundle.starting_weights
     answer(model, bundle, weights, Trial(seed=0, lr=0, rows=(rows, rows)))
     if manifest.split:
         answer(
@@ -111,6 +113,7 @@ def _peak_memory() -> int | None:
 
 if __name__ == "__main__":
     try:
-        print(f"\n{json.dumps(_measure_here(Path(sys.argv[1]), sys.argv[2], is_draft=sys.argv[3] == 'draft'))}")
+        measured = _measure_here(Path(sys.argv[1]), sys.argv[2], is_draft=sys.argv[3] == "draft")
+        print(f"\n{json.dumps(measured)}")
     except EdgeError as error:
         print(f"\n{json.dumps(str(error))}")

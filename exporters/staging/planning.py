@@ -55,21 +55,26 @@ class Planner:
         self._loaded = _SESSION_BYTES + _NODE_BYTES * len(nodes) + _SLOT_BYTES * len((*trace.inputs, *trace.outputs))
         self._widened = sum(costs.bytes_of(node, rows) for node in nodes if node.op == "widen")
 
-    def is_cut(self, room: int | None) -> bool:
-        """Whether the function runs in stages. It is left whole only if another's pool fits beside its own."""
-        if all(slot.role != "loss" for slot in self._trace.outputs):
-            return False
-        if self._trace.graph.measures():  # A length that one stage finds in the data, another would not know.
-            return False
-        return self._widened > MAX_WIDENED_BYTES or (room is not None and 2 * self._whole > room)
+    def is_too_large(self, room: int | None) -> bool:
+        """Whether the function should run in stages. It is left whole only if another's pool fits beside its own."""
+        is_large = self._widened > MAX_WIDENED_BYTES or (room is not None and 2 * self._whole > room)
+        return is_large and self._can_cut
 
-    def within(self, room: int | None) -> Plan:
+    @cached_property
+    def _can_cut(self) -> bool:
+        """It needs a forward pass. A length that one stage found in the data, another would not know."""
+        return any(slot.role == "loss" for slot in self._trace.outputs) and not self._trace.graph.measures()
+
+    def whole(self) -> Plan:
+        return Plan([(self._trace, self._rows)], Need(0, self._whole + self._loaded))
+
+    def in_stages(self, room: int | None) -> Plan:
         """Return the plan that recomputes least among those that need no more than `room`, or else the leanest.
 
         The batch is taken in slices only if recomputing is not enough, since products of few rows are slower.
         """
-        if not self.is_cut(room):
-            return Plan([(self._trace, self._rows)], Need(0, self._whole + self._loaded))
+        if not self._can_cut:
+            return self.whole()
         plan = self._cut(room)
         for rows in dict.fromkeys(math.ceil(self._rows / count) for count in _ROW_SLICES if self._rows > 1):
             if room is None or sum(plan.need) <= room or not self._row_slices.is_exact:

@@ -118,8 +118,9 @@ class RowSlices:
             )
 
         outputs = self._trace.graph.map(visit).outputs
-        sized = [value for value in self._batch if self._inputs[value].role != "random"]
-        return _trace(inputs, zip(self._trace.outputs, outputs, strict=True), sized)
+        replaced = {slot.key for slot in self._trace.outputs}
+        also = [x for x, slot in self._inputs.items() if slot.role in ("feature", "label") or slot.key in replaced]
+        return _trace(inputs, zip(self._trace.outputs, outputs, strict=True), also)
 
 
 def _has_rows(value: Value) -> bool:

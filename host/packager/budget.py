@@ -67,14 +67,17 @@ def fit(programs: Programs, manifest: Manifest, drafting: Drafting) -> tuple[Man
 
     room, needs = budget - fixed, dict[int, int]()
     for tries_left in reversed(range(_TRIES)):
-        emitted = programs.emit(manifest, room if tries_left else 0)
+        emitted = programs.emit(manifest, room := max(room, 0) if tries_left else 0)
         estimate = fixed + emitted.estimate
         if estimate not in needs:
             needs[estimate] = reserved + _measured(emitted, drafting)
             logger.debug("With %d bytes of room, the estimate is %d and the need %d", room, estimate, needs[estimate])
         if (need := needs[estimate]) <= budget:
             return _stating(emitted, estimate * _STEP ** _steps(need / estimate), budget)
-        room = int(min(room, emitted.estimate) / _STEP ** (1 + _steps((need - fixed) / max(budget - fixed, 1))))
+        if not room:
+            break
+        excess = _STEP ** (1 + _steps((need - fixed) / (budget - fixed)))
+        room = 0 if emitted.estimate > room else int(emitted.estimate / excess)
     raise _refusal(budget, min(needs.values()), reserved)
 
 

@@ -62,7 +62,7 @@ def compiled(
     frozen = _frozen_arrays(step.network, weights) if spec.device.max_memory is None else {}
     stages = {name: prepacking.with_frozen_kernels(trace, frozen) for name, trace in stages.items()}
     by_row = tables.by_row(spec, analysis, training, weights)
-    if by_row and spec.device.max_memory is None and not Planner(training, analysis.batch_size).is_cut(None):
+    if by_row and spec.device.max_memory is None and not Planner(training, analysis.batch_size).is_too_large(None):
         stages = on_touched_rows(stages, by_row)
     train = programs.add_stages(stages, analysis.min_batch, analysis.batch_size)
     train = train.replace(accumulation_steps=step.optimizer.accumulation_steps)

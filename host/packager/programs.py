@@ -10,6 +10,8 @@ from exporters.staging.planning import Plan, Planner
 from exporters.staging.stages import fingerprint
 from exporters.tracing.step import Trace
 
+_STEPS = ("train", "gradient")
+
 
 class Emitted(NamedTuple):
     manifest: Manifest
@@ -45,12 +47,14 @@ class Programs:
         """Write every program, so that together they take no more than `room` bytes, if that can be done.
 
         Only one runs at a time, but each holds some memory throughout. So the step, which needs the most, is planned
-        last, in what the others leave.
+        last, in what the others leave. If it is cut, it gives no predictions that nothing reads.
         """
         plans: dict[str, Plan] = {}
-        for name in sorted(self._traces, key=lambda name: name in ("train", "gradient")):
+        is_cut = any(self._planner(name, predicts=True).is_too_large(room) for name in self._traces)
+        for name in sorted(self._traces, key=lambda name: name in _STEPS):
             lasting = sum(plan.need.lasting for plan in plans.values())
-            plans[name] = self._plan(name, None if room is None else room - lasting)
+            planner = self._planner(name, predicts=name not in _STEPS or self._predicts_in_training or not is_cut)
+            plans[name] = planner.in_stages(None if room is None else room - lasting) if is_cut else planner.whole()
         writer = _Writer(self._engines)
         stages = {name: writer.stages(name, plan) for name, plan in plans.items()}
         manifest = _with_stages(manifest, stages)
@@ -61,13 +65,6 @@ class Programs:
         needs = [plan.need for plan in plans.values()]
         estimate = sum(need.lasting for need in needs) + max(need.passing for need in needs)
         return Emitted(manifest.replace(operators=operators), writer.files, estimate)
-
-    def _plan(self, name: str, room: int | None) -> Plan:
-        """A step that is large enough to be cut gives no predictions that nothing reads."""
-        planner = self._planner(name, predicts=True)
-        if name != "evaluate" and not self._predicts_in_training and planner.is_cut(room):
-            planner = self._planner(name, predicts=False)
-        return planner.within(room)
 
     def _planner(self, name: str, *, predicts: bool) -> Planner:
         if (name, predicts) not in self._planners:

@@ -16,16 +16,16 @@ def always_cut(thrift=1.0, segment_bytes=8_000, rows=None):
     With `rows`, a batch is taken in slices of so many, wherever that is exact.
     """
 
-    def within(planner, room):
-        is_sliced = rows and planner.is_cut(room) and planner._row_slices.is_exact
+    def in_stages(planner, room):
+        is_sliced = rows and planner._can_cut and planner._row_slices.is_exact
         return planner._by_rows(rows, room) if is_sliced else plan(planner, room)
 
-    parts, plan = Schedule.parts, planning.Planner.within
+    parts, plan = Schedule.parts, planning.Planner.in_stages
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(planning, "SLICE_BYTES", segment_bytes)
         patch.setattr(planning.Planner, "_schedule", property(lambda self: Schedule(self._step, 2 * segment_bytes)))
         patch.setattr(Schedule, "parts", lambda self, _: parts(self, round(thrift * self.most_thrift)))
         patch.setattr(budget, "fit", lambda programs, manifest, _: programs.emit(manifest, 0)[:2])
         patch.setattr(planning, "_ROW_SLICES", ())
-        patch.setattr(planning.Planner, "within", within)
+        patch.setattr(planning.Planner, "in_stages", in_stages)
         yield

@@ -131,6 +131,19 @@ def test_lengths_may_be_free_and_batches_accumulate(rows):
 
 
 @pytest.mark.extended
+def test_an_objectives_own_cross_entropy_is_sliced_and_its_scalars_kept():
+    def objective(model, batch):
+        scores, labels = model(batch["input_ids"]).transpose(1, 2)[:, :-1], batch["labels"][:, 1:]
+        loss = F.cross_entropy(scores.reshape(-1, 150), labels.reshape(-1))
+        return {"loss": loss, "hits": (scores.argmax(-1) == labels).float().mean(), "top": scores.amax(-1).mean()}
+
+    with always_cut(segment_bytes=4_000):
+        train = language_job(language_model(1), objective=objective).manifest.train
+    assert sum(slot.name.startswith("slice.") for slot in train.inputs) == 3
+    assert not any({"batch", "any"} & {*x.shape} and 150 in x.shape for each in train.stages for x in each.outputs)
+
+
+@pytest.mark.extended
 def test_the_gradient_of_dp_sgd_is_cut_too():
     privacy = DPSGD(clip_norm=1, noise_multiplier=1, sample_rate=0.1, steps=5, max_participations=3)
     with always_cut(segment_bytes=1_000):
@@ -144,17 +157,12 @@ def test_the_middle_blocks_of_hugging_faces_models_share_their_programs(family):
     transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
 
-    def packaged(blocks):
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(
-            family, vocab_size=1000, num_hidden_layers=blocks, head_dim=16, use_cache=False, pad_token_id=None, **sizes
-        )
-        model = transformers.AutoModelForCausalLM.from_config(config)
-        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False))
-        with always_cut(segment_bytes=30_000):
-            return language_job(model, objective="model", frozen_dtype="int8").manifest
-
-    manifest = packaged(8)
+    torch.manual_seed(0)
+    sizes |= {"vocab_size": 1000, "num_hidden_layers": 8, "head_dim": 16, "pad_token_id": None, "use_cache": False}
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes))
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False))
+    with always_cut(segment_bytes=30_000):
+        manifest = language_job(model, objective="model", frozen_dtype="int8").manifest
     assert not any(1000 in slot.shape for slot in manifest.train.outputs)
     assert sum(slot.name.startswith("slice.") for slot in manifest.train.inputs) > 2
     assert 2 * len({stage.files["onnx"] for stage in manifest.train.stages}) < len(manifest.train.stages)
