@@ -37,7 +37,10 @@ _ENGINE_BYTES = 14_000_000
 """What an engine brings in of its own code and tables when it first runs a program."""
 _STEP = 1.1
 """An estimate that proves too low is raised by this factor, as often as it takes."""
+_MARGIN = 0.06
+"""The share of the room that the first try leaves free, so that it is seldom followed by a second."""
 _NOISE = 0.02
+"""The share by which a refusal rounds its figure up, so that the next measurement is within it."""
 _TRIES = 4
 """The last is always of the leanest programs."""
 
@@ -65,7 +68,7 @@ def fit(programs: Programs, manifest: Manifest, drafting: Drafting) -> tuple[Man
         emitted = programs.emit(manifest, None)
         return _stating(emitted, fixed + emitted.estimate)
 
-    room, needs = budget - fixed, dict[int, int]()
+    room, needs = int((1 - _MARGIN) * (budget - fixed)), dict[int, int]()
     for tries_left in reversed(range(_TRIES)):
         emitted = programs.emit(manifest, room := max(room, 0) if tries_left else 0)
         estimate = fixed + emitted.estimate
