@@ -24,6 +24,24 @@ These alternatives were measured on ONNX Runtime, and are not used:
 - Binding the input and output buffers takes up to 8% off the smallest model and nothing off `emnist`, and the next step
   would overwrite the outputs.
 
+In `resnet18` seven tenths of the step on ONNX Runtime are products, counting Winograd's transforms, and
+a tenth is gathering tiles. In `mobilenet_v2` a quarter goes to the 1 × 1 convolutions, near the peak rate, over a third
+to the depthwise ones, and a third to BatchNorm and ReLU6, which take some fifteen passes over memory with their
+gradients. In `resnet`, with 16 to 64 channels, Winograd's transforms cost about what they save, and two thirds of the
+step are convolutions. These alternatives were measured, and are not used:
+
+- Winograd's tiles of 6 × 6 in the forward pass round nearly three times as much as patches do, which is more than the
+  check against PyTorch perturbs the weights by. Gradients use them, and the forward pass stops at 4 × 6.
+- `BatchNormalization` in training mode would spare a fifth of a BatchNorm's time, but it writes to its inputs.
+- A sum of products as a `MatMul` takes 0.21 ns an element against 0.33, but 1.75 unless one factor is transposed, so it
+  rests on one special kernel. `ReduceSumSquare` takes 0.6.
+- ONNX Runtime's own depthwise `Conv` makes a frozen `mobilenet_v2` take half as long again, unless the kernel is a
+  constant. Of seven ways to tile five of its layers, none beats the estimated best by more than a sixth.
+- Running each chain of passes on a few channels at a time, to stay in the cache, takes up to a fifth off `mobilenet_v2`
+  on ExecuTorch, but adds as much on ONNX Runtime, and doubles the program.
+- With every weight of a frozen backbone packed in the program, `mobilenet_v2` takes 21 ms on either engine, against 35
+  and 25 with only its depthwise kernels, and `resnet18` a tenth less. Each program would then hold a copy of them all.
+
 In `lstm` about half of the step is products, and the rest is some 18 small operations for each step of the sequence.
 Both engines copy the recurrent matrix into panels at every step, since only a constant is packed once. That decides how
 an LSTM compares with PyTorch's fused one: it loses if it is very narrow, or if its batch fills the panels badly, as 10
@@ -157,10 +175,10 @@ def matrix_peak():
 
 
 def operations(model, x, y):
-    """In the products and convolutions of one step."""
+    """In the products and convolutions of one step, each of which has two gradients as costly as itself."""
     with plain_kernels(), FlopCounterMode(display=False) as counter:
-        loss_of(model, x, y).backward()
-    return counter.get_total_flops()
+        loss_of(model, x, y)  # The counter would overlook a convolution's groups in the backward pass.
+    return 3 * counter.get_total_flops()
 
 
 def measure(name, folder, compiles):

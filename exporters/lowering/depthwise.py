@@ -62,7 +62,8 @@ def _placement(windows: Windows, tiling: Tiling, is_forwards: bool) -> Value:
     """Return `[tap, element written × element read]`, which is 1 where that tap joins those elements of a tile."""
     placement, rank = ir.constant(1.0), len(windows)
     for axis, (window, reads, writes) in enumerate(zip(windows, *tiling, strict=True)):
-        tap, written, read = np.ogrid[: window.kernel, : writes.kernel, -reads.padding : reads.kernel - reads.padding]
+        tap, written, read = np.ogrid[: window.kernel, : writes.kernel, : reads.kernel]
+        read = read * reads.dilation - reads.padding
         position, element = (written, read) if is_forwards else (read, written)
         joins = position * window.stride + tap * window.dilation - window.padding == element
         shape = [size if each == axis else 1 for size in joins.shape for each in range(rank)]

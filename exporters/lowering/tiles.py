@@ -47,6 +47,8 @@ def _abutting(size: int, length: int) -> Window:
 def forwards(window: Window, positions: int) -> tuple[Window, Window]:
     """Tile an axis of a convolution, so that each tile writes so many positions."""
     writes, step = _abutting(window.count, positions), positions * window.stride
+    if positions == 1:  # A patch passes over the gaps of a dilated kernel, which a larger tile must read.
+        return window, writes
     span = step - window.stride + (window.kernel - 1) * window.dilation + 1
     return Window(window.size, span, step, window.padding, 1, writes.count), writes
 
@@ -55,6 +57,8 @@ def backwards(window: Window, positions: int) -> tuple[Window, Window]:
     """Tile an axis of the input's gradient, so that each tile writes the elements that so many positions step over."""
     writes = _abutting(window.size, positions * window.stride)
     before = ((window.kernel - 1) * window.dilation - window.padding) // window.stride
+    if writes.kernel == 1:
+        return Window(window.count, window.kernel, 1, before, window.dilation, window.size), writes
     last = (writes.kernel - 1 + window.padding) // window.stride
     return Window(window.count, before + last + 1, positions, before, 1, writes.count), writes
 

@@ -1,5 +1,6 @@
 """Large convolutions go to ONNX Runtime's own kernels. Here small ones do too, so that any setting is quick to try."""
 
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import onnx
@@ -11,7 +12,15 @@ from hypothesis import strategies as st
 from torch import nn
 
 from exporters.backends.onnx import kernels
+from exporters.lowering import convolutions
 from tests.support.compiling import Lambda, assert_trains_as_pytorch, normal
+
+
+@contextmanager
+def native_kernels():
+    with patch.object(kernels, "_MAX_PATCHES", 0), patch.object(convolutions, "batch_last_test") as test:
+        test.return_value = lambda node: False
+        yield
 
 
 def operators(bundle):
@@ -34,7 +43,7 @@ def test_any_convolution(data):
         4, 6, kernel, stride, padding, dilation=dilation, groups=groups, **more if is_transposed else {}
     )
     model = Lambda(lambda m, x: m.layer(x + m.shift), layer=layer, shift=nn.Parameter(torch.zeros(4, *size)))
-    with patch.object(kernels, "_MAX_PATCHES", 0):
+    with native_kernels():
         bundle = assert_trains_as_pytorch(model, normal(4, *size), lr=1.0, rows=(3, 1), engines=["onnx"])
     assert {"Conv", "ConvTranspose"} <= set(operators(bundle))
 
@@ -44,25 +53,15 @@ def test_an_output_padding_as_large_as_the_stride(padding):
     torch.manual_seed(0)
     layer = nn.ConvTranspose2d(4, 6, (1, 2), padding=padding, dilation=(1, 2), output_padding=(0, 1))
     model = Lambda(lambda m, x: m.layer(x + m.shift), layer=layer, shift=nn.Parameter(torch.zeros(4, 5, 5)))
-    with patch.object(kernels, "_MAX_PATCHES", 0):
+    with native_kernels():
         assert_trains_as_pytorch(model, normal(4, 5, 5), lr=1.0, rows=(3, 1), engines=["onnx"])
-
-
-@pytest.mark.slow
-@settings(max_examples=12)
-@given(*[st.tuples(*[st.integers(low, high)] * 2) for low, high in [(1, 3), (1, 3), (0, 2), (1, 2), (5, 7)]])
-def test_any_depthwise_convolution(kernel, stride, padding, dilation, size):
-    torch.manual_seed(0)
-    layer = nn.Conv2d(3, 3, kernel, stride, padding, dilation, groups=3)
-    model = Lambda(lambda m, x: m.layer(x + m.shift), layer=layer, shift=nn.Parameter(torch.zeros(3, *size)))
-    assert_trains_as_pytorch(model, normal(3, *size), lr=1.0, rows=(3, 1), engines=["onnx"])
 
 
 @pytest.mark.parametrize(("size", "is_halved"), [((4, 6), True), ((5, 6), False)])
 def test_a_pool_among_large_convolutions_sends_a_tie_to_the_first_maximum(size, is_halved):
     layer, shift = nn.Conv2d(2, 2, 3, padding=1), nn.Parameter(torch.zeros(2, *size))
     model = Lambda(lambda m, x: m.layer(F.max_pool2d(x.round() + m.shift, 2)), layer=layer, shift=shift)
-    with patch.object(kernels, "_MAX_PATCHES", 0):
+    with native_kernels():
         bundle = assert_trains_as_pytorch(model, normal(2, *size), lr=1.0, rows=(8,), engines=["onnx"])
     assert ("MaxUnpool" in operators(bundle)) == is_halved
 

@@ -1,5 +1,6 @@
 """Every way to lower a convolution and its gradients gives PyTorch's numbers, for any shape of window."""
 
+import itertools
 import math
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import nn
 from device_runtime.engines import ENGINES
 from exporters import ir
 from exporters.ir import spatial
+from exporters.ir.lengths import Length
 from exporters.lowering import convolutions, depthwise, im2col, tiles, winograd
 from tests.support.compiling import Lambda, assert_trains_as_pytorch, normal, run_graph
 
@@ -150,3 +152,21 @@ def test_a_frozen_backbones_depthwise_kernels_are_packed_unless_a_gradient_passe
     for name, packed in ("train.onnx", 1), ("evaluate.onnx", 2):
         constants = onnx.load_from_string(bytes(bundle.read(name))).graph.initializer
         assert [list(each.dims) for each in constants].count([6, 1, 3, 3]) == packed
+
+
+@pytest.mark.parametrize("window", [(3, 2, 1, 1), (4, 1, 3, 2), (2, 3, 0, 1)], ids=str)
+def test_a_depthwise_convolution_along_a_free_length(window):
+    kernel, stride, padding, dilation = window
+    length = Length("time", 7, 40).size
+    count = (length + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
+    windows = spatial.Window(length, *window, count), spatial.Window(5, 3, 1, 1, 1, 5)
+    x, w = ir.placeholder("x", (ir.BATCH, 3, length, 5), "float32"), ir.placeholder("w", (3, 1, kernel, 3), "float32")
+    y = spatial.conv(x, w, windows, 3)
+    graph = ir.Graph((x, w), (y, spatial.conv_input_grad(y, w, windows, 3), spatial.conv_weight_grad(y, x, windows, 3)))
+    torch.manual_seed(0)
+    for engine, size in itertools.product(ENGINES, (7, 12)):
+        image, weight = torch.randn(2, 3, size, 5, requires_grad=True), torch.randn(w.shape, requires_grad=True)
+        result = F.conv2d(image, weight, None, (stride, 1), (padding, 1), (dilation, 1), 3)
+        given = run_graph(graph, engine, image.detach().numpy(), weight.detach().numpy())
+        for ours, answer in zip(given, (result, *torch.autograd.grad(result, (image, weight), result)), strict=True):
+            np.testing.assert_allclose(ours, answer.detach(), rtol=1e-4, atol=1e-4)
