@@ -1,14 +1,12 @@
-"""The peak memory of the Kotlin and the Python device: python benchmarks/device_memory.py [language | weights]
+"""The peak memory of the Kotlin and the Python device: python benchmarks/device_memory.py [FOLDER]
 
 Run `make kotlin` first. Each device is its own command, with no flags, and trains one bundle for a real host. A peak is
 the kernel's high-water mark of resident memory, so it includes mapped pages, the download and the self-test.
 
-- `language` trains LoRA of rank 8 on SmolLM2-135M in int8, on 2 by 128 tokens, under a budget of 400 MB. It
-  needs that model in Hugging Face's cache. A second argument names a bundle of that job, in place of packaging it.
-- `weights` trains two widths of one network under SGD, and gives the memory for each further MB of trained weights.
+It trains two widths of one network under SGD, and gives the memory for each further MB of trained weights. Given the
+folder that `benchmarks/language_model.py --keep FOLDER` has left, it trains that job, and compares the two updates.
 """
 
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -20,7 +18,6 @@ import safetensors.numpy
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from device_runtime.bundle.archive import Bundle
-from device_runtime.bundle.resources import DeviceSettings
 from device_runtime.protocol.messages import unpack_upload
 from device_runtime.specs import Feature
 from device_runtime.tensors import Tensors
@@ -29,8 +26,7 @@ from tests.support.service import serving
 
 JAR = Path(__file__).parents[1] / "clients/kotlin/target/edge-device.jar"
 COMMANDS = {"Kotlin": ["java", "-jar", JAR], "Python": [sys.executable, "-m", "device_runtime.cli"]}
-PRETRAINED, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 128
-ROUNDS, STEPS = 2, 2
+ROUNDS, BATCH, STEPS = 3, 8, 2
 
 
 def run_device(name: str, bundle: Path, rows: Tensors, rounds: int) -> tuple[float, float, Tensors]:
@@ -61,57 +57,38 @@ def run_device(name: str, bundle: Path, rows: Tensors, rounds: int) -> tuple[flo
     return *facts[-1], updates[0]
 
 
-def packaged(model, features: dict[str, Feature], batch_size: int, path: Path, **keys) -> Path:
-    from host.packager import BundleSpec, package
-
-    args = {"batch_size": batch_size, "lr": 0.01, "shuffle": False}
-    config = {"components": [{"type": "Trainer.DLTrainer", "name": "trainer", "args": args}]}
-    return package(BundleSpec(model, config, features, **keys), path, ("onnx",), Ed25519PrivateKey.generate()).path
-
-
-def language_bundle(path: Path) -> Path:
-    import torch
-    from peft import LoraConfig, get_peft_model
-    from transformers import AutoModelForCausalLM
-
-    from host.packager import ObservedLabel
-
-    torch.manual_seed(0)
-    base = AutoModelForCausalLM.from_pretrained(PRETRAINED, use_cache=False, dtype=torch.float32)
-    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", r=8, target_modules=["q_proj", "v_proj"]))
-    features = {"input_ids": Feature(shape=(TOKENS,), dtype="int64")}
-    labels = {"labels": ObservedLabel("labels", (TOKENS,), is_integer=True)}
-    keys = {"objective": "model", "frozen_dtype": "int8", "device": DeviceSettings(max_memory="400MB")}
-    return packaged(model, features, 2, path, labels=labels, **keys)
-
-
-def language(folder: Path, given: str | None = None) -> None:
-    bundle = Path(shutil.copy(given, folder)) if given else language_bundle(folder / "language.edge")
-    manifest, ids = Bundle(bundle).manifest, np.random.default_rng(0).integers(1000, size=(2 * STEPS, TOKENS))
+def compare(folder: Path) -> None:
+    """Each device shuffles for itself, so it is given only one batch."""
+    bundle, updates = (folder / "job.edge").resolve(), []
+    manifest = Bundle(bundle).manifest
+    rows = {name: each[: manifest.train.max_batch] for name, each in np.load(folder / "rows.npz").items()}
     print(f"The bundle has {len(manifest.train.stages)} stages, and says that it needs {manifest.memory / 1e6:.0f} MB.")
-    rows, updates = dict.fromkeys([*manifest.features, *manifest.labels], ids), []
     for name in COMMANDS:
         peak, seconds, update = run_device(name, bundle, rows, ROUNDS)
         updates.append(np.concatenate([update[key].ravel() for key in sorted(update)]))
         print(f"{name}: a peak of {peak:.0f} MB, in {seconds:.0f} s of processor time", flush=True)
     difference = np.linalg.norm(np.subtract(*updates)) / np.linalg.norm(updates[1])
-    print(f"Their updates differ by {difference:.1e} of the norm.")
+    print(f"Their first updates differ by {difference:.1e} of the norm.")
 
 
 def weights(folder: Path) -> None:
     import torch
     from torch import nn
 
+    from host.packager import BundleSpec, package
+
+    config = {"components": [{"type": "Trainer.DLTrainer", "name": "trainer", "args": {"batch_size": BATCH}}]}
     torch.manual_seed(0)
     random, sizes, peaks = np.random.default_rng(0), [], {name: [] for name in COMMANDS}
-    rows = {"x": random.random((8 * STEPS, 64), np.float32), "y": random.integers(10, size=8 * STEPS)}
+    rows = {"x": random.random((BATCH * STEPS, 64), np.float32), "y": random.integers(10, size=BATCH * STEPS)}
     for width in 256, 2048:
         hidden = [layer for _ in range(4) for layer in (nn.Linear(width, width), nn.Tanh())]
         model = nn.Sequential(nn.Linear(64, width), *hidden, nn.Linear(width, 10))
         sizes.append(sum(each.nbytes for each in model.parameters()) / 1e6)
-        bundle = packaged(model, {"x": Feature(shape=(64,))}, 8, folder / f"{width}.edge")
+        spec = BundleSpec(model, config, {"x": Feature(shape=(64,))})
+        bundle = package(spec, folder / f"{width}.edge", ("onnx",), Ed25519PrivateKey.generate()).path
         for name, found in peaks.items():
-            found.append(run_device(name, bundle, rows, ROUNDS + 1)[0])
+            found.append(run_device(name, bundle, rows, ROUNDS)[0])
     for name, (small, large) in peaks.items():
         slope = (large - small) / (sizes[1] - sizes[0])
         print(f"{name}: peaks of {small:.0f} and {large:.0f} MB, which is {slope:.1f} MB for each MB of weights")
@@ -119,5 +96,4 @@ def weights(folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        for kind in sys.argv[1:2] or ("weights", "language"):
-            {"language": language, "weights": weights}[kind](Path(temporary), *sys.argv[2:])
+        compare(Path(sys.argv[1])) if sys.argv[1:] else weights(Path(temporary))

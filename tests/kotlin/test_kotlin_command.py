@@ -26,9 +26,18 @@ def link(tmp_path_factory):
         ({"x": X, "activity": LABELS + 1}, (), "activity"),
         ({"x": X, "activity": LABELS[:3]}, (), "activity"),
         ({"x": X, "activity": LABELS}, ("--attribute", "locale"), "KEY=VALUE"),
+        ({"x": X, "activity": LABELS}, ("--threads", "0"), "threads is 0"),
         ({"x": X, "activity": LABELS}, ("--policy", "policy.json"), "has no differential privacy"),
     ],
-    ids=["no file", "no labels", "no such class", "too few labels", "half an attribute", "below the policy"],
+    ids=[
+        "no file",
+        "no labels",
+        "no such class",
+        "too few labels",
+        "half an attribute",
+        "no thread",
+        "below the policy",
+    ],
 )
 def test_a_mistake_gets_one_message(kotlin, link, tmp_path, arrays, options, words):
     (tmp_path / "policy.json").write_text('{"epsilon": 4}', encoding="utf-16")
@@ -37,3 +46,10 @@ def test_a_mistake_gets_one_message(kotlin, link, tmp_path, arrays, options, wor
     ended = spawn("run", link, "--data", "data.safetensors", "--state", "state", *options, command=kotlin, cwd=tmp_path)
     assert words in ended.mistake
     assert link.partition("#")[2][:16] not in ended.err
+
+
+def test_too_little_memory_is_a_fault_that_may_pass(kotlin, link, tmp_path):
+    safetensors.numpy.save_file({"x": X, "activity": LABELS}, tmp_path / "data.safetensors")
+    options = "--data", "data.safetensors", "--state", "state", "--max-memory", "0.05 GB"
+    status, _, errors = spawn("run", link, *options, command=kotlin, cwd=tmp_path)
+    assert status == 75 and "MB of memory, and this device is allowed 50 MB" in errors

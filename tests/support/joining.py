@@ -44,14 +44,14 @@ def packaged(root):
 
 
 @contextmanager
-def job_served(tmp_path, *, config=None, privacy=None, eligibility=None, edit=lambda files: None, **options):
-    """`config` is for `train_config`, and `edit` may change the bundle's files before it is signed."""
+def job_served(tmp_path, *, config=None, privacy=None, eligibility=None, edit=lambda files: None, keys=None, **options):
+    """`config` is for `train_config`, `keys` are the manifest's, and `edit` may change the bundle's files."""
     bundle = packaged(tmp_path.parent)
     files = {name: bytes(bundle.read(name)) for name in bundle.manifest.files}
     train = train_config(**TRAINER | (config or {}))
     files[TRAIN_CONFIG] = json.dumps(train).encode()
     edit(files)
-    manifest = bundle.manifest.replace(plan=plan_of(train), privacy=privacy, eligibility=eligibility)
+    manifest = bundle.manifest.replace(plan=plan_of(train), privacy=privacy, eligibility=eligibility, **keys or {})
     write_bundle(tmp_path / "given.edge", manifest, files, Ed25519PrivateKey.generate())
     with serving(tmp_path, **options) as peer:
         yield peer

@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 
 from device_runtime import Device
 from device_runtime.bundle.archive import Bundle
+from device_runtime.bundle.resources import DeviceSettings
 from device_runtime.privacy.accounting import epsilon_for
 from device_runtime.protocol.messages import unpack_upload
 from host.service.network import Network
@@ -43,6 +44,18 @@ def awaits_start(visitor):
 
 def updates_through(relay):
     return [unpack_upload(request.body) for request in relay.seen("upload")]
+
+
+def test_the_page_is_isolated_and_trains_on_the_jobs_threads(browser, tmp_path):
+    keys = {"device": DeviceSettings(threads=2)}
+    with (
+        job_served(tmp_path, keys=keys, rounds=1, devices_per_round=1) as peer,
+        Visitor(browser, peer.link.text()) as visitor,
+    ):
+        start(visitor)
+        eventually(lambda: visitor.page.wait_for_timeout(50) or (tmp_path / "run/model.safetensors").exists())
+        is_isolated, cores = visitor.page.evaluate("[crossOriginIsolated, navigator.hardwareConcurrency]")
+        assert is_isolated and len(visitor.page.workers) == min(cores, 2)
 
 
 @pytest.fixture(scope="module")
