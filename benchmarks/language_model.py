@@ -19,7 +19,7 @@ import safetensors.numpy
 
 JAR = Path(__file__).parents[1] / "clients/kotlin/target/edge-device.jar"
 SDK = [sys.executable, "-m", "edge_sdk"]
-DEVICES = {"Python": [sys.executable, "-m", "device_runtime.cli"], "Kotlin": ["java", "-Xmx64m", "-jar", str(JAR)]}
+DEVICES = {"Python": [sys.executable, "-m", "device_runtime.cli"], "Kotlin": ["java", "-jar", str(JAR)]}
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BILLION = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_attention_heads": 32}
 BILLION |= {"num_key_value_heads": 4, "vocab_size": 32_000}

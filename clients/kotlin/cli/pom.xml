@@ -29,7 +29,7 @@
       <artifactId>clikt-core-jvm</artifactId>
       <version>5.0.3</version>
     </dependency>
-    <!-- For setenv alone, which turns off ONNX Runtime's telemetry. -->
+    <!-- For setenv, which turns off ONNX Runtime's telemetry, and for mallopt. -->
     <dependency>
       <groupId>net.java.dev.jna</groupId>
       <artifactId>jna</artifactId>

@@ -26,7 +26,11 @@ private const val TEMPORARY = 75
 private class EdgeDevice : CoreCliktCommand("edge-device") {
     override fun help(context: Context) = "Train on this device's examples, and send a job's host the updates."
 
-    override fun run() = turnOffTelemetry()
+    override fun run() {
+        turnOffTelemetry()
+        tuneMalloc()
+        keepHeapSmall()
+    }
 }
 
 public fun main(arguments: Array<String>) {
