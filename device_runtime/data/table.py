@@ -233,7 +233,11 @@ class Table(Columns):
         lead = 0
         for part in self._parts(position):
             are_numbers = np.isfinite(read_numbers(part, self._mark or "."))
-            gaps = 0 if are_numbers.all() else sum(count for cell, count in Counter(part.split(CELL_END)).items() if is_gap(cell))
+            gaps = (
+                0
+                if are_numbers.all()
+                else sum(count for cell, count in Counter(part.split(CELL_END)).items() if is_gap(cell))
+            )
             lead += 2 * int(are_numbers.sum()) - len(are_numbers) + gaps
         return lead > 0
 

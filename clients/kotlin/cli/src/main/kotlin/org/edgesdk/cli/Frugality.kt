@@ -10,7 +10,6 @@ import javax.management.NotificationEmitter
 // These are the numbers of mallopt's parameters in malloc.h.
 private const val TRIM_THRESHOLD = -1
 private const val MMAP_THRESHOLD = -3
-private const val ARENA_MAX = -8
 
 private const val LEAST_HEAP_BYTES = 48L shl 20
 
@@ -19,9 +18,8 @@ internal fun tuneMalloc() {
     if (!Platform.isLinux()) return
     try {
         val mallopt = Function.getFunction(Platform.C_LIBRARY_NAME, "mallopt")
-        for ((parameter, value) in mapOf(MMAP_THRESHOLD to (1 shl 20), TRIM_THRESHOLD to (16 shl 20), ARENA_MAX to 2)) {
-            mallopt.invokeInt(arrayOf<Any>(parameter, value))
-        }
+        mallopt.invokeInt(arrayOf<Any>(MMAP_THRESHOLD, 1 shl 20))
+        mallopt.invokeInt(arrayOf<Any>(TRIM_THRESHOLD, 4 shl 20))
     } catch (_: UnsatisfiedLinkError) {
         // Only glibc has it, and only glibc needs it.
     }

@@ -7,6 +7,7 @@ import ai.onnxruntime.OrtLoggingLevel
 import ai.onnxruntime.OrtSession
 import kotlinx.coroutines.CoroutineStart
 import kotlinx.coroutines.Dispatchers
+import kotlinx.coroutines.asCoroutineDispatcher
 import kotlinx.coroutines.awaitCancellation
 import kotlinx.coroutines.coroutineScope
 import kotlinx.coroutines.ensureActive
@@ -19,10 +20,18 @@ import org.edgesdk.Tensor
 import org.edgesdk.bundle.ANY_SIZE
 import org.edgesdk.tensor.copyFrom
 import java.io.File
+import java.util.concurrent.LinkedBlockingQueue
+import java.util.concurrent.ThreadPoolExecutor
+import java.util.concurrent.TimeUnit.MINUTES
 
 /** The stock ONNX Runtime, on the processor alone. It runs one call at a time, on up to so many threads. */
 internal class Engine(threads: Int = 1) {
     val threads: Int = minOf(threads, Runtime.getRuntime().availableProcessors())
+
+    /** One thread, which ends when it is idle. `malloc` keeps a pool for each thread, and many would add up. */
+    private val dispatcher = ThreadPoolExecutor(0, 1, 1, MINUTES, LinkedBlockingQueue()) { work ->
+        Thread(work, "edge-sdk-engine").apply { isDaemon = true }
+    }.asCoroutineDispatcher()
 
     @Volatile
     private var runOptions: OrtSession.RunOptions? = null
@@ -91,7 +100,7 @@ internal class Engine(threads: Int = 1) {
     class Output(val cell: Cell, val dtype: DType, val shape: List<Int>)
 
     /** Runs [block] off the caller's thread. Cancelling it stops any [run] at its next operator. */
-    suspend fun <T> cancellable(block: suspend () -> T): T = withContext(Dispatchers.IO) {
+    suspend fun <T> cancellable(block: suspend () -> T): T = withContext(dispatcher) {
         environment
         OrtSession.RunOptions().use { options ->
             options.logLevel = OrtLoggingLevel.ORT_LOGGING_LEVEL_FATAL
