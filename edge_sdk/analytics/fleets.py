@@ -130,8 +130,11 @@ class HostedFleet:
         reminded = time.monotonic()
         while (status := served.status())["state"] in ("running", "paused"):
             if time.monotonic() - reminded >= _REMINDER_SECONDS:
-                reminded, joined = time.monotonic(), figures.count(status["enrolled"], "device")
-                logger.info(f"Job {served.id} is {status['state']}: {joined} of the {devices:,} have joined it")
+                reminded, done = time.monotonic(), status["working"] + status["buffered"]
+                logger.info(
+                    f"Job {served.id} is {status['state']}: of {figures.count(devices, 'device')}, "
+                    f"{status['enrolled']:,} have joined it and {done:,} have taken its task"
+                )
             time.sleep(_POLL_SECONDS)
         if status["state"] != "finished":
             raise EdgeError(

@@ -19,7 +19,7 @@ def write_columns(folder: Path, manifest: Manifest) -> None:
     with suppress(FileNotFoundError):
         if not path.read_bytes().startswith(_TITLE):
             return
-    if not manifest.encodings:
+    if not manifest.encodings or manifest.is_analysis:
         path.unlink(missing_ok=True)
         return
     classes = {name: list(label.classes) for name, label in manifest.labels.items() if label.classes}

@@ -43,7 +43,7 @@ def test_a_kotlin_device_scores_a_private_job_beside_python_ones(kotlin, tmp_pat
 def test_a_kotlin_and_a_python_device_answer_an_analysis_in_one_secure_sum(kotlin, tmp_path):
     rows = {"zip": np.array([90210, 90210, 10001]), "level": np.array([1.5, 2.5, 3.5], np.float32)}
     analysis = {"columns": {"zip": "category", "level": {"range": [0, 4]}}, "min_devices": 2, "devices": 2}
-    with standing(tmp_path) as host, ThreadPoolExecutor(1) as thread, ExitStack() as stack:
+    with ThreadPoolExecutor(1) as thread, standing(tmp_path) as host, ExitStack() as stack:
         link = edge_sdk.link(host.folder, "app")
         stack.enter_context(running(kotlin, link, rows, tmp_path / "kotlin"))
         stack.callback((python := Device(link, rows, tmp_path / "python")).close)

@@ -19,7 +19,7 @@ DEVICES = 12
 def test_members_answer_through_a_secure_sum_and_pay_once_however_often_it_is_run(tmp_path):
     rows = records(DEVICES)
     keys = {"analysis": {"columns": COLUMNS, "min_devices": 2}, "privacy": {"epsilon": 1e6}}
-    with standing(tmp_path) as host, ThreadPoolExecutor(1) as thread:
+    with ThreadPoolExecutor(1) as thread, standing(tmp_path) as host:
         link = edge_sdk.link(host.folder, "app")
         policy = PrivacyPolicy(epsilon=1e6, modes=["central"], min_survivors=DEVICES // 2)
         tables = [write_table(tmp_path / f"{each}.csv", rows, each) for each in range(DEVICES)]

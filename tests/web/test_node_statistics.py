@@ -37,7 +37,7 @@ def test_node_answers_an_analysis_that_has_no_secure_sum(example, tmp_path):
     (tmp_path / "rows.csv").write_text("city,level\nZürich,1.5\nZÜRICH,\nBern,3.5\n", encoding="utf-8")
     analysis = {"columns": {"city": "category", "level": {"range": [0, 4]}}, "min_devices": 2, "devices": 2}
     keys = {"analysis": analysis, "privacy": {"epsilon": 1e7, "secure_aggregation": False}}
-    with standing(tmp_path) as host, ThreadPoolExecutor(1) as thread:
+    with ThreadPoolExecutor(1) as thread, standing(tmp_path) as host:
         link = edge_sdk.link(host.folder, "app")
         with Process(tmp_path, *example, link, "rows.csv", "node"):
             python = Device(link, tmp_path / "rows.csv", tmp_path / "python")

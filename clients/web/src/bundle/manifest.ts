@@ -136,8 +136,11 @@ export const inputsOf = ({ stages }: Program): Slot[] => [
 /** The component type that answers an analysis. Such a job's stages have no files, and are never run. */
 export const TALLY = "Executor.Tally";
 
-export const stagesOf = ({ train, evaluate, score, component_types }: Manifest): Stage[] =>
-  component_types.includes(TALLY) ? [] : [train, evaluate, score].flatMap((program) => program?.stages ?? []);
+/** List the programs that a device runs. */
+export const programsOf = ({ train, evaluate, score, component_types }: Manifest): Program[] =>
+  component_types.includes(TALLY) ? [] : [train, evaluate, ...(score ? [score] : [])];
+
+export const stagesOf = (manifest: Manifest): Stage[] => programsOf(manifest).flatMap(({ stages }) => stages);
 
 /** The size of each free length in one batch. */
 export type Lengths = ReadonlyMap<string, number>;

@@ -10,6 +10,7 @@ import {
   type Lengths,
   type Manifest,
   type Program,
+  programsOf,
   type Slot,
   type Stage,
   shapeFor,
@@ -65,9 +66,8 @@ export class CompiledModel implements Model {
 
   static async load(bundle: Bundle, engine: Engine, threads = bundle.manifest.device?.threads): Promise<CompiledModel> {
     const model = new CompiledModel(bundle, engine.runtime);
-    const { train, evaluate, score } = bundle.manifest;
     try {
-      for (const { stages } of [train, evaluate, score ?? { stages: [] }]) {
+      for (const { stages } of programsOf(bundle.manifest)) {
         const lastUses = new Map(stages.flatMap((stage) => activationsOf(stage).map((key) => [key, stage])));
         for (const stage of stages) {
           const file = fileOf(stage, engine);

@@ -30,7 +30,18 @@ public class ExampleSchema(fields: Builder.() -> Unit) {
 
     /** Throws a [DataException] that names the first field in which [example] differs. */
     internal fun check(example: Example) {
-        val arrays = example.arrays.mapValues { (_, it) -> Kind(if (it.dtype == DType.F64) DType.F32 else it.dtype, it.shape) }
+        val arrays = example.arrays.mapValues { (_, it) ->
+            Kind(
+                if (it.dtype ==
+                    DType.F64
+                ) {
+                    DType.F32
+                } else {
+                    it.dtype
+                },
+                it.shape,
+            )
+        }
         val found = arrays + example.texts.mapValues { TEXT }
         for (name in found.keys + kinds.keys) {
             val wanted = kinds[name] ?: refuseField(name, "is not in the schema; declare it, or leave it out")

@@ -89,7 +89,10 @@ internal class Predictor(private val models: ModelKeeper) : Closeable {
             }
             val isDrawn = slot.role == Role.RANDOM && slot.name !in example.arrays
             if (isDrawn) return heapTensor(slot.dtype, shape).fill { Random.nextFloat().toDouble() }
-            return fields.feature(slot.name, Feature(shape.drop(1), slot.dtype, columns[slot.name], encoding = encodings[slot.name]))
+            return fields.feature(
+                slot.name,
+                Feature(shape.drop(1), slot.dtype, columns[slot.name], encoding = encodings[slot.name]),
+            )
         }
     }
 }

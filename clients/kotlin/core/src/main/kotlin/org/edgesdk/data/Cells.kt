@@ -82,7 +82,10 @@ internal fun momentIn(cell: Any, format: DateFormat): Moment? {
     } catch (_: DateTimeException) {
         return null
     }
-    return Moment(start.toEpochSecond(ZoneOffset.UTC) + second, (ahead * 3600 + more * 60) * if (found[8] == "-") -1 else 1)
+    return Moment(
+        start.toEpochSecond(ZoneOffset.UTC) + second,
+        (ahead * 3600 + more * 60) * if (found[8] == "-") -1 else 1,
+    )
 }
 
 /** Returns sign(x) ln(1 + |x|), by the four operations that every platform rounds alike. */

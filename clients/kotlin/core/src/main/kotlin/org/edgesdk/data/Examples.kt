@@ -24,7 +24,12 @@ internal sealed interface Examples {
  * @property leftOut why the first stored example that does not fit the job was left out, if any was.
  * @property times a time for each example in [train], if they have times, which a holdout by time goes by.
  */
-internal class Fitted(val train: Dataset, val test: Dataset? = null, val leftOut: String? = null, val times: List<Double>? = null)
+internal class Fitted(
+    val train: Dataset,
+    val test: Dataset? = null,
+    val leftOut: String? = null,
+    val times: List<Double>? = null,
+)
 
 /** Fits examples to one job, and keeps the latest, so that a store's segment is read once however the store changes. */
 internal class Fitter(private val manifest: Manifest) {
@@ -51,7 +56,9 @@ internal class Fitter(private val manifest: Manifest) {
         val fields = Fields(examples.origin, examples.arrays)
         val train = fields.fit(manifest)
         val times = manifest.holdoutTime?.let { time ->
-            fields.times(time).also { fields.requireSameRows(mapOf("the features" to train.size, time.column to it.size)) }
+            fields.times(time).also {
+                fields.requireSameRows(mapOf("the features" to train.size, time.column to it.size))
+            }
         }
         val test = examples.test?.run { Fields(origin, arrays).fit(manifest) }
         return Fitted(train, test?.takeIf { it.size > 0 }, times = times)

@@ -67,7 +67,13 @@ internal class Holdout(
 
     /** Returns the examples to train on. They include any latest that the [notes] say can no longer be scored. */
     fun train(notes: Map<String, Tensor>): Dataset =
-        if (times == null) train else notes.until().let { until -> all.select(all.indices.filter { times[it] <= until }) }
+        if (times ==
+            null
+        ) {
+            train
+        } else {
+            notes.until().let { until -> all.select(all.indices.filter { times[it] <= until }) }
+        }
 
     /** Returns the examples to score, given the [notes] of earlier training. */
     fun test(notes: Map<String, Tensor>): Dataset {

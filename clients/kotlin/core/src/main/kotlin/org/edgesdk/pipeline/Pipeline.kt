@@ -54,14 +54,18 @@ internal class Pipeline(
     val mayScore: Boolean = guarantee is Guarantee.Noised || (floors + listOfNotNull(policy)).all { it.rawStatistics }
 
     init {
-        if (manifest.privacy is Guarantee.DpSgd && (manifest.holdout ?: 0.0) > 0 && manifest.holdoutBy != HoldoutRule.CONTENT) {
+        if (manifest.privacy is Guarantee.DpSgd && (manifest.holdout ?: 0.0) > 0 &&
+            manifest.holdoutBy != HoldoutRule.CONTENT
+        ) {
             throw PrivacyException(
                 "the job is not safe: under mode dp_sgd, one example could move others in or out of training; " +
                     "ask the host's operator to remove evaluation.holdout_by",
             )
         }
         if (manifest.privateScores != null && assembly.guarantee == null) {
-            throw PrivacyException("the job is not safe: it has private scores and no privacy; tell the host's operator")
+            throw PrivacyException(
+                "the job is not safe: it has private scores and no privacy; tell the host's operator",
+            )
         }
     }
 

@@ -7,9 +7,9 @@ import org.edgesdk.privacy.Guarantee
 import org.edgesdk.protocol.Cause
 import org.edgesdk.protocol.Report
 import org.edgesdk.protocol.Report.Outcome
-import kotlin.math.sqrt
 import org.edgesdk.tensor.isFinite
 import org.edgesdk.tensor.replaceFloats
+import kotlin.math.sqrt
 
 /** What may be said of a task, and what only the app may know. */
 internal data class Released(val report: Report, val failure: Failure?)

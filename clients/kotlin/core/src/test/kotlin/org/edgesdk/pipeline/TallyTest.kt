@@ -43,7 +43,14 @@ class TallyTest {
 
     @TestFactory
     fun `scores under DP-SGD get the same noise`() = vectors("analytics", "score_noise") { case ->
-        val guarantee = Guarantee.DpSgd(1.0, case.double("noise_multiplier"), 1e-6, 1, case.double("sample_rate"), case.int("steps"))
+        val guarantee = Guarantee.DpSgd(
+            1.0,
+            case.double("noise_multiplier"),
+            1e-6,
+            1,
+            case.double("sample_rate"),
+            case.int("steps"),
+        )
         assertEquals(1.0, guarantee.scoreNoise / case.double("noise"), 1e-6)
     }
 }
