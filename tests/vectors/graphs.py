@@ -14,6 +14,7 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from torch import nn
 
+from device_runtime.columns import CategoryRule, Encoding, NumberRule
 from device_runtime.data.examples import StoredLabel
 from device_runtime.specs import Feature
 from edge_sdk.exporting import inference_graph_of
@@ -75,11 +76,26 @@ def make():
     graph = _case("assorted", whole)
     return {
         "valid": [graph | files | answers, _case("an earlier key", earlier) | vouched | files | answers],
+        "encoded": [_encoded()],
         "invalid": [_case(name, content) for name, content in _invalid(whole).items()],
         "refused": [
             *(graph | files | {"name": name} | changed for name, changed in _refused(weights, bundle.frozen).items()),
             *(_case(name, content) | files for name, content in _unfillable(whole).items()),
         ],
+    }
+
+
+def _encoded():
+    rules = NumberRule(column="age", fill=30, mean=40, std=10), CategoryRule(column="town", values=("Oslo",))
+    model, feature = nn.Linear(3, 2), Feature(shape=(3,), encoding=Encoding(dtype="float32", rules=rules))
+    with tempfile.TemporaryDirectory() as folder:
+        spec = BundleSpec(model, config(batch_size=4), {"x": feature}, name="encoded")
+        bundle = package(spec, Path(folder, "job.edge"), ("onnx",), KEY)
+    return _case("encoded", inference_graph_of(bundle, KEY, ())) | {
+        "weights": _hex(bundle.starting_weights),
+        "frozen": bytes(bundle.read("frozen.safetensors")).hex(),
+        "records": [{"age": 60, "town": " OSLO"}, {"age": "?", "town": "Lima"}],
+        "expected": model(torch.tensor([[2.0, 0, 1], [-1, 1, 0]])).detach(),
     }
 
 

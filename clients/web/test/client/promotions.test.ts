@@ -3,6 +3,7 @@
 import { readFileSync } from "node:fs";
 import { expect, test } from "vitest";
 import type { Fetch } from "../../src/client/transport.ts";
+import type { Example } from "../../src/data/packing.ts";
 import { BundleError, DataError, TemporaryError } from "../../src/errors.ts";
 import type { Tensor } from "../../src/tensors.ts";
 import { refusal } from "../support/host.ts";
@@ -42,6 +43,15 @@ test("a device with no data predicts with it, and does so again offline", async 
   expect(await latecomer().promotedModel()).toEqual({ ...model, isCurrent: false });
   expectRight(await latecomer().predict(tensorsOf(GOOD.inputs)));
   await expect(latecomer().predict(new Map())).rejects.toThrow(DataError);
+});
+
+test("a model with an encoding predicts for raw records", async () => {
+  const [given = expect.unreachable()] = casesOf<Case & { records: Example[] }>("graphs", "encoded");
+  const { population, latecomer } = setUp();
+  const [weights, frozen] = [Buffer.from(given.weights, "hex"), Buffer.from(given.frozen, "hex")];
+  population.promote(1, { graph: read(given.file), weights, frozen });
+  const prediction = await latecomer().predict(given.records);
+  expectTensors(tensorsOf({ prediction }), { prediction: given.expected }, 1e-4);
 });
 
 test("with none kept, a host that is away or a bad model is an error", async () => {

@@ -1,5 +1,6 @@
 package org.edgesdk.client
 
+import kotlinx.serialization.json.JsonObject
 import kotlinx.serialization.json.jsonObject
 import org.edgesdk.DataException
 import org.edgesdk.DeviceOptions
@@ -40,8 +41,8 @@ internal class FollowerTest : MockHost() {
     private val vector = parseJson(vectorFile("graphs.json").readText()).jsonObject.list("valid").first().jsonObject
     private val jobsAnswered get() = seen("reports").map { it.url.pathSegments[2] }
 
-    private fun promote(version: Int, graph: String = "assorted") {
-        val (weights, frozen) = listOf("weights", "frozen").map { blob(vector.text(it).hexToByteArray()) }
+    private fun promote(version: Int, graph: String = "assorted", files: JsonObject = vector) {
+        val (weights, frozen) = listOf("weights", "frozen").map { blob(files.text(it).hexToByteArray()) }
         promoted = """{"job": "j", "name": "n", "version": $version, "weights": $weights, "frozen": $frozen,
             "graph": ${blob(vectorFile("graphs/$graph.graph").readBytes())}}"""
     }
@@ -165,6 +166,17 @@ internal class FollowerTest : MockHost() {
         assertNull(device.promotedModel())
         assertNull(device.predict(example(0)))
         assertTrue(folder.resolve("models").walk().none { it.isFile })
+    }
+
+    @Test
+    fun `a model with an encoding predicts for a raw record`() = test {
+        val case = parseJson(vectorFile("graphs.json").readText()).jsonObject.list("encoded").first().jsonObject
+        promote(1, "encoded", case)
+        val device = open(population).apply { promotedModel() }
+        for ((row, record) in case.list("records").map { it.jsonObject }.withIndex()) {
+            val prediction = device.predict(Example { record.keys.forEach { put(it, record.text(it)) } })!!
+            assertClose(mapOf("" to case.tensor("expected").row(row)), mapOf("" to prediction.output), 1e-4)
+        }
     }
 
     @Test
