@@ -85,7 +85,9 @@ class EagerModel:
         draws = draws if step.allows_stand_ins else None
         pads = step.allows_stand_ins and drops_out_between_layers(module)
         with (
-            _keeping_data_out(step.unlisted, tensors, given.tensors()) if step.unlisted else nullcontext(),
+            _keeping_data_out(step.unlisted, step.network.tensors() | tensors, given.tensors())
+            if step.unlisted
+            else nullcontext(),
             GivenDraws(partial(_draw, draws, self._slots(batch, training), device)) if draws else nullcontext(),
             recurrent_stand_ins(module, trims=step.trims_packed) if pads else nullcontext(),
         ):
