@@ -173,7 +173,7 @@ def select_examples(
         name: encode(records, name, source) if isinstance(source, Encoding) else records.feature(name, source)
         for name, source in sources.items()
     }
-    return StoredExamples(features, fields, time and times_in(records, time))
+    return StoredExamples(features, fields, times_in(records, time) if time else None)
 
 
 def _read_label(records: Records, name: str, label: Label | StoredLabel) -> Field:

@@ -131,8 +131,9 @@ class Column:
         parts += ["hour"] if len({moment.hour for moment in moments}) > 1 else []
         return DateRule(column=self._name, format=form, parts=tuple(parts))
 
-    def _left_out(self, reason: str) -> None:
+    def _left_out(self, reason: str) -> Rule | None:
         logger.warning(f"The column {self._name!r:.60} is left out, since {reason}; to use it, give it a rule")
+        return None
 
     def _unsure(self, problem: str, rule: str) -> DataError:
         return DataError(

@@ -168,7 +168,7 @@ def _pooled(
     origin: str,
 ) -> StoredExamples:
     stacks = (concatenate(arrays) for arrays in zip(*parts, strict=True))
-    fields = (
+    fields: Iterator[Field] = (
         _PooledField.of(values, origin, field.name, columns=field.columns, places=places, starts=sizes.cumsum() - sizes)
         for values, field in zip(stacks, like.fields, strict=True)
     )

@@ -123,7 +123,7 @@ def _allowed(job: Job, training: Callable[[], TrainingRows] | None, learner: str
 def _other_columns(job: Job) -> list[str]:
     """Return the columns that have a part in the job other than to be encoded."""
     stacked = [column for name, each in (job.inputs or {}).items() for column in each.columns or [name]]
-    return [*job.label_names, *filter(None, [job.data and job.data.client]), *stacked]
+    return [*job.label_names, *filter(None, [job.data.client if job.data else None]), *stacked]
 
 
 def _all_auto(job: Job, records: Records) -> dict[str, ColumnSettings]:
