@@ -44,6 +44,14 @@ def under_reshape(x: Value) -> Value:
     return x.args[0] if x.op == "reshape" else x
 
 
+def as_clamp(node: Value) -> tuple[Value, tuple[float, float]] | None:
+    """Return the argument and the limits of a `minimum` that, with a `maximum` before it, clamps between constants."""
+    if node.dtype != "float32" or node.args[0].op != "maximum":
+        return None
+    x, low, high = node.args[0].args[0], ir.constant_scalar(node.args[0].args[1]), ir.constant_scalar(node.args[1])
+    return (x, (low, high)) if low is not None and high is not None and low < high and x.shape == node.shape else None
+
+
 def _relu_input(x: Value) -> Value | None:
     return ir.reshape(under_reshape(x).args[0], x.shape) if under_reshape(x).op == "relu" else None
 

@@ -7,7 +7,7 @@ import math
 
 from exporters import ir
 from exporters.ir import Graph, Value
-from exporters.lowering.rewrites import view
+from exporters.lowering.rewrites import as_clamp, view
 
 _FINITE = 1e30  # A difference from a number under this never overflows to a wrong sign or comes to NaN.
 _LONG_RUN = 256  # Elements.
@@ -86,12 +86,8 @@ def _where(node: Value) -> Value | None:
 
 def _minimum(node: Value) -> Value | None:
     """Apply both limits of a ReLU6, and the like, in one pass."""
-    if node.dtype != "float32" or node.args[0].op != "maximum":
-        return None
-    (x, low), high = node.args[0].args, ir.constant_scalar(node.args[1])
-    low_limit = ir.constant_scalar(low)
-    is_clamp = low_limit is not None and high is not None and low_limit < high and x.shape == node.shape
-    return _clamp(x, low_limit, high) if is_clamp else None
+    clamped = as_clamp(node)
+    return _clamp(clamped[0], *clamped[1]) if clamped else None
 
 
 def _pad(node: Value) -> Value | None:

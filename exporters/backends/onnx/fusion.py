@@ -9,7 +9,7 @@ from exporters import ir
 from exporters.ir import Graph, Value, spatial
 from exporters.ir.batch import size_at
 from exporters.ir.spatial import Window
-from exporters.lowering.rewrites import under_reshape, view
+from exporters.lowering.rewrites import as_clamp, under_reshape, view
 
 _LONG_RUN = 128  # Elements. To start a run of memory takes as long as to pass over this many.
 _LARGE = 1 << 14  # Elements. Under this, another node costs more than it saves.
@@ -55,7 +55,7 @@ def _step(test: Value) -> Value | None:
         return Value("mul", (above, below), x.shape, x.dtype) if x is same and above and below else None
     if test.op == "less" and ir.constant_scalar(test.args[0]) == 0:
         return _beyond(test.args[1], test.args[0], 1)
-    return _beyond(*test.args, -1) if test.op == "less" and test.args[0].op == "abs" else None
+    return _beyond(test.args[0], test.args[1], -1) if test.op == "less" and test.args[0].op == "abs" else None
 
 
 def _beyond(x: Value, limit: Value, side: int) -> Value | None:
@@ -68,10 +68,9 @@ def _beyond(x: Value, limit: Value, side: int) -> Value | None:
 
 
 def _clamp(node: Value) -> Value | None:
-    (x, low), high = node.args[0].args, node.args[1]
-    limits = ir.constant_scalar(low), ir.constant_scalar(high)
-    if limits[0] is None or limits[1] is None or not limits[0] < limits[1] or x.shape != node.shape:
+    if not (clamped := as_clamp(node)):
         return None
+    x, limits = clamped
     if limits == (0, 1) and x.op == "add" and x.args[0].op == "mul":
         (source, slope), offset = x.args[0].args, ir.constant_scalar(x.args[1])
         if (factor := ir.constant_scalar(slope)) is not None and offset is not None and source.shape == x.shape:

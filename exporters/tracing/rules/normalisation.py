@@ -71,10 +71,10 @@ def _group_norm_backward(grad: Value, x: Value, mean: Value, scale: Value, weigh
     groups = sizes[-2]
     mean, scale = (ir.reshape(moment, moment.shape + (1,) * (x.rank - 1)) for moment in (mean, scale))
     shape, space = _grouped(x, groups).shape, range(3, x.rank + 1)
-    grad, centred, weight = _grouped(grad, groups), _grouped(x, groups) - mean, _per_channel(weight, x, groups) or 1
+    grad, centred, gain = _grouped(grad, groups), _grouped(x, groups) - mean, _per_channel(weight, x, groups) or 1
     of_weight, of_bias = ir.total(grad * centred, space) * scale, ir.total(grad, space)
-    slope, offset = (ir.total(each * weight, [2]) * scale / math.prod(shape[2:]) for each in (of_weight, of_bias))
-    of_input = grad * (scale * weight) - (centred * (slope * scale) + offset)
+    slope, offset = (ir.total(each * gain, [2]) * scale / math.prod(shape[2:]) for each in (of_weight, of_bias))
+    of_input = grad * (scale * gain) - (centred * (slope * scale) + offset)
     return of_input, ir.total(of_weight, [0]), ir.total(of_bias, [0])
 
 
