@@ -11,10 +11,9 @@ fault that the optimizer itself hides, as Adam hides a gradient's scale, changes
 """
 
 import math
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -43,10 +42,11 @@ from device_runtime.engines.self_test import (
 )
 from device_runtime.errors import EdgeError, first_line
 from device_runtime.interfaces import Batch, rows_in
-from device_runtime.mapping import CHUNK_BYTES, MappedFile, release
+from device_runtime.mapping import CHUNK_BYTES, release
 from device_runtime.tensors import Array, Tensors
 from exporters.eager import EagerModel
 from exporters.errors import CompileError, Uncompilable
+from host.packager import spilling
 
 _UPDATE_TOLERANCE = 1e-2  # Relative. Among a million ReLUs a few always tip, and move a gradient by about 1e-3.
 _OUTPUT_TOLERANCE = 2e-4
@@ -58,7 +58,6 @@ _MIDDLE_LENGTH = 37
 _TRIALS = 3
 _LARGE = 50_000_000
 """A model of so many weights gets one trial fewer. That is stricter, and one ReLU among its many counts for little."""
-_MOST_BYTES_HELD = 8 << 20
 _SEEDS = 2 * _TRIALS  # Half of the seeds may give masks or lengths that the model cannot take.
 _SEEDS_FOR_A_MASK = 100  # A mean over a mask is NaN if the mask selects nothing, as it often does in a short batch.
 _STORED_ELEMENTS = 32
@@ -126,35 +125,6 @@ def _require_agreement(model: CompiledModel, *checks: "ReferenceCheck") -> None:
                 "Look in the model for Python that depends on the batch size, for state or random numbers that "
                 "torch does not see, or for an operator at a point where it has no gradient"
             )
-
-
-class _Spilled(Mapping[str, Array]):
-    """Arrays in a temporary file, of which only the one that was last asked for takes memory."""
-
-    def __init__(self, arrays: Tensors) -> None:
-        with tempfile.TemporaryFile() as file:
-            file.writelines(tensors.encode_in_parts(arrays))
-            file.flush()
-            self._file = MappedFile(file)
-        stored = tensors.decode(memoryview(self._file))
-        self._arrays = {name: stored[name] for name in arrays}
-
-    def __getitem__(self, name: str) -> Array:
-        self._file.release()
-        return self._arrays[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._arrays)
-
-    def __len__(self) -> int:
-        return len(self._arrays)
-
-
-def _set_aside(arrays: Tensors) -> _Arrays:
-    """Move large arrays to disk, if there is room for them."""
-    with suppress(OSError):
-        return _Spilled(arrays) if tensors.size_in_bytes(arrays) > _MOST_BYTES_HELD else arrays
-    return arrays
 
 
 class _Answered(NamedTuple):
@@ -252,11 +222,18 @@ class ReferenceCheck:
     def _ask(self, weights: Tensors, trial: Trial, *, evaluates: bool = True) -> _Arrays:
         """Return PyTorch's answers, of which there are none if it fails."""
         try:
-            answers = answer(self._model, self._draft, weights, trial, evaluates=evaluates)
+            answers = self._frugally(partial(answer, self._model, self._draft, weights, trial, evaluates=evaluates))
         except Exception as error:
             self._problem = f"fails with {first_line(error)}; let the model take such inputs, in batches of any size"
             return {}
-        return _set_aside({name: np.asarray(array, np.float32) for name, array in answers.items()})
+        return spilling.set_aside({name: np.asarray(array, np.float32) for name, array in answers.items()})
+
+    def _frugally(self, ask: Callable[[], Tensors]) -> Tensors:
+        if self._is_large:
+            # The disk may be full, and `torch.func` refuses to run so. A fault of the model's own is met again below.
+            with suppress(OSError, RuntimeError), spilling.activations_on_disk():
+                return ask()
+        return ask()
 
     @cached_property
     def _perturbed(self) -> Tensors:
@@ -266,7 +243,7 @@ class ReferenceCheck:
             for part in np.array_split(flat, flat.nbytes // CHUNK_BYTES + 1):
                 part *= factors[signs.integers(2, size=part.size)]
         self._draft.release()
-        return dict(_set_aside(weights))
+        return dict(spilling.set_aside(weights))
 
     def _least_tolerances(self, answered: _Answered) -> dict[str, tuple[float, float]]:
         """Return the share of each answer's size that it may always be off by, and a further amount."""

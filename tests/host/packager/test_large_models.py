@@ -14,7 +14,7 @@ from device_runtime.specs import Feature
 from exporters.errors import CompileError
 from exporters.models.isolation import copy_module
 from exporters.torch_internals import array_of
-from host.packager import ObservedLabel, probe, verification
+from host.packager import ObservedLabel, probe, spilling, verification
 from tests.support.compiling import Lambda, compile_model, train_config
 
 pytestmark = pytest.mark.slow
@@ -58,7 +58,7 @@ def test_short_probes_give_the_same_bundle(monkeypatch, forward, spec, is_shorte
 
     expected = packaged(forward, **spec)
     monkeypatch.setattr(probe, "_LARGE", 0)
-    monkeypatch.setattr(verification, "_MOST_BYTES_HELD", 0)
+    monkeypatch.setattr(spilling, "_MOST_BYTES_HELD", 0)
     assert packaged(watched, **spec).path.read_bytes() == expected.path.read_bytes()
     assert ((probe.ROWS, LENGTH) not in shapes) == is_shortened
 
@@ -84,6 +84,22 @@ def test_a_large_models_self_test_is_one_case_with_a_spare_trial(monkeypatch):
     monkeypatch.setattr(verification, "_LARGE", 0)
     ((first, spare),) = read_self_test(packaged(scores)).cases
     assert first.rows == spare.rows == (2, 1, 1) and first.seed != spare.seed
+
+
+def test_activations_on_disk_give_the_same_gradients(monkeypatch):
+    monkeypatch.setattr(spilling, "_SMALLEST_ACTIVATION", 0)
+    torch.manual_seed(0)
+    model, batches = nn.Sequential(nn.Linear(5, 6), nn.Tanh(), nn.Linear(6, 4), nn.Softmax(1)), torch.randn(3, 7, 5)
+
+    def gradients():
+        first, second = (model(x).square().sum() for x in batches[:2])
+        found = [torch.autograd.grad(loss, model[0].weight)[0] for loss in (first, second)]
+        return torch.stack([*found, *torch.autograd.grad(model(batches[2]).square().sum(), model[0].weight)])
+
+    with spilling.activations_on_disk():
+        spilled, hidden = gradients(), model[:2](batches[0])
+        assert hidden.grad_fn._saved_result.data_ptr() != hidden.data_ptr()
+    assert spilled.equal(gradients())
 
 
 def test_a_copy_shares_memory_until_either_is_written_to():
