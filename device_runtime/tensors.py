@@ -67,7 +67,8 @@ def _parts(tensors: Mapping[str, Array | Deferred], metadata: dict[str, str] | N
     arrays = {name: each if isinstance(each, Deferred) else np.asarray(each) for name, each in tensors.items()}
     types = {name: _STORED[array.dtype.str[1:]] for name, array in arrays.items()}
     order = sorted(arrays, key=lambda name: (types[name][0], name))
-    header, end = dict[str, Any]() if metadata is None else {"__metadata__": metadata}, 0
+    header: dict[str, Any] = {} if metadata is None else {"__metadata__": metadata}
+    end = 0
     for name in order:
         begin, end = end, end + math.prod(arrays[name].shape) * arrays[name].dtype.itemsize
         header[name] = {"dtype": types[name][1], "shape": arrays[name].shape, "data_offsets": (begin, end)}
