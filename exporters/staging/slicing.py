@@ -75,7 +75,7 @@ class _Slicer:
             if slices := self._split(node):
                 self._slices[node], self._wholes[node] = slices, ir.concat(slices, self._axis(node))
             else:
-                self._wholes[node] = self._reduced(node) or node.with_args(tuple(map(self._wholes.get, node.args)))
+                self._wholes[node] = self._reduced(node) or node.with_args(tuple(self._wholes[x] for x in node.args))
         outputs = [self._wholes[output] for output in self._trace.graph.outputs]
         needed = set(topological_order(outputs))
         landmarks = [value for totals in self._landmarks for value in totals if value in needed]

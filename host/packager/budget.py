@@ -37,7 +37,9 @@ _ENGINE_BYTES = 14_000_000
 """What an engine brings in of its own code and tables when it first runs a program."""
 _STEP = 1.1
 """An estimate that proves too low is raised by this factor, as often as it takes."""
-_MARGIN = 0.06
+_DRIFT = 1.1
+"""Batches of other sizes, and further steps, leave gaps in memory. A measurement is raised by this factor for them."""
+_MARGIN = 0.15
 """The share of the room that the first try leaves free, so that it is seldom followed by a second."""
 _NOISE = 0.02
 """The share by which a refusal rounds its figure up, so that the next measurement is within it."""
@@ -71,7 +73,7 @@ def fit(programs: Programs, manifest: Manifest, drafting: Drafting) -> tuple[Man
     room, needs = int((1 - _MARGIN) * (budget - fixed)), dict[int, int]()
     for tries_left in reversed(range(_TRIES)):
         emitted = programs.emit(manifest, room := max(room, 0) if tries_left else 0)
-        estimate = fixed + emitted.estimate
+        estimate = reserved + int(_DRIFT * (fixed - reserved + emitted.estimate))
         if estimate not in needs:
             needs[estimate] = reserved + _measured(emitted, drafting)
             logger.debug("With %d bytes of room, the estimate is %d and the need %d", room, estimate, needs[estimate])
@@ -100,7 +102,7 @@ def _measured(emitted: Emitted, drafting: Drafting) -> int:
             reason = each if isinstance(each, str) else "this system does not report a process's memory"
             raise CompileError(f"device.max_memory: the programs cannot be measured, since {reason}; remove it")
         growths.append(each.peak_memory_bytes - each.idle_memory_bytes)
-    return max(growths)
+    return int(_DRIFT * max(growths))
 
 
 def _stating(emitted: Emitted, need: float, budget: float = math.inf) -> tuple[Manifest, dict[str, bytes]]:

@@ -56,7 +56,7 @@ class Programs:
             planner = self._planner(name, predicts=name not in _STEPS or self._predicts_in_training or not is_cut)
             plans[name] = planner.in_stages(None if room is None else room - lasting) if is_cut else planner.whole()
         writer = _Writer(self._engines)
-        stages = {name: writer.stages(name, plan) for name, plan in plans.items()}
+        stages = {name: writer.stages(name, plans[name]) for name in self._traces}
         manifest = _with_stages(manifest, stages)
         operators = {
             engine: list_operators(engine, {writer.files[stage.files[engine]] for stage in manifest.stages})
