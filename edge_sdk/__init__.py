@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 from device_runtime.errors import EdgeError
-from edge_sdk.api import analyze, emulate, export, host, link, package, serve, submit
+from edge_sdk.api import analyze, emulate, export, host, link, package, serve, submit, sweep
 from edge_sdk.extras import import_lazily
-from edge_sdk.results import AnalysisResult, ExportResult, JobFailed, RunResult, SubmitResult
+from edge_sdk.results import AnalysisResult, ExportResult, JobFailed, RunResult, SubmitResult, SweepResult
 
 if TYPE_CHECKING:
     from device_runtime.metrics.metric import Metric
@@ -26,6 +26,7 @@ __all__ = [
     "RunResult",
     "ServerOptimizer",
     "SubmitResult",
+    "SweepResult",
     "analyze",
     "build_stack",
     "convert_params",
@@ -36,6 +37,7 @@ __all__ = [
     "package",
     "serve",
     "submit",
+    "sweep",
     "torch_hook",
     "validate_format_pair",
 ]

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any, overload
 
 from device_runtime.errors import EdgeError, suggest
 from edge_sdk.extras import HOST_MODULES, SERVICE_MODULES, installed_engines, require_host
-from edge_sdk.results import AnalysisResult, ExportResult, JobFailed, RunResult, SubmitResult, result_in
+from edge_sdk.results import AnalysisResult, ExportResult, JobFailed, RunResult, SubmitResult, SweepResult, result_in
 
 if TYPE_CHECKING:
     from device_runtime.privacy.policy import PrivacyPolicy
     from edge_sdk.emulator.backends.base import Backend
     from edge_sdk.job import Job
+    from edge_sdk.job.loading import Draft
 
 AnyPath = str | PathLike[str]
 OnRound = Callable[[dict[str, Any]], object]
@@ -71,15 +72,47 @@ def emulate(
     loaded = load(job, keys)
     from edge_sdk.emulator.run import run_emulation
     from edge_sdk.progress import watching
+    from edge_sdk.trackers.feeding import Trackers
     from edge_sdk.tracking import Tracked, Tracker
 
-    tracker = None if on_round is None else Tracker(on_round)
-    with _run_folder(out) as folder, watching(shown=progress) as display:
-        observer = Tracked(display, tracker) if tracker else display
+    with Trackers([loaded]) as trackers, _run_folder(out) as folder, watching(shown=progress) as display:
+        feed = trackers.feed(loaded, folder)
+        observer = Tracked(display, tracker := Tracker(on_round, feed.begin))
         summary = run_emulation(loaded, folder, overwrite=overwrite, observer=observer, backend=backend)
-    if tracker:
-        tracker.conclude(summary.rounds, summary.metrics)
+        feed.end(summary.stopped, summary.rounds)
+    tracker.conclude(summary.rounds, summary.metrics)
     return result_in(folder, summary)
+
+
+def sweep(
+    job: AnyPath | Draft | None = None,
+    out: AnyPath | None = None,
+    *,
+    over: Mapping[str, Any] | None = None,
+    trials: int | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+    backend: Backend | None = None,
+    **keys: Any,
+) -> SweepResult:
+    """Search a job's keys on emulated devices, in the folder `out` or else a new temporary one.
+
+    Give a job file, or its keys as keywords, or both. `over` and `trials` take the place of those keys of its `sweep`
+    section. The same sweep in `out` resumes, unless `overwrite`. `progress` and `backend` are as for `emulate`. Ctrl-C
+    returns the sweep so far. A mistake raises `EdgeError`, and so does a sweep in which no trial ends with a score.
+    """
+    drafted = draft(job, keys)
+    from device_runtime.console import inert_line, tell
+    from edge_sdk.sweeping.run import run_sweep
+
+    def report(line: str) -> None:
+        if progress:
+            tell(inert_line(line))
+
+    if given := {key: value for key, value in (("over", over), ("trials", trials)) if value is not None}:
+        drafted.merge({"sweep": given})
+    with _run_folder(out) as folder:
+        return run_sweep(drafted, folder, overwrite=overwrite, tell=report, backend=backend)
 
 
 @overload
@@ -116,23 +149,29 @@ def serve(
     require_host(SERVICE_MODULES if bundles else HOST_MODULES)
     jobs = [load(each, keys, needs=()) for each in (job if isinstance(job, list) else [job])]
     from edge_sdk.serving import run_service
+    from edge_sdk.trackers.feeding import Trackers
     from edge_sdk.tracking import Tracker
     from host.service.network import Network
+    from host.service.server import folders_for
 
     labels = [{"job": each.name} for each in jobs] if isinstance(job, list) else [{}]
-    trackers = [] if on_round is None else [Tracker(on_round, **each) for each in labels]
     network = Network(host, port, public_url, _path(tls_cert), _path(tls_key), self_signed, plain_http, lan)
-    ended = run_service(
-        jobs,
-        bundles,
-        Path(out),
-        network,
-        keep_versions=keep_versions,
-        overwrite=overwrite,
-        logged=progress,
-        nvflare=nvflare,
-        trackers=trackers,
-    )
+    with Trackers(jobs) as named:
+        feeds = list(map(named.feed, jobs, folders_for(Path(out), [each.name for each in jobs])))
+        trackers = [Tracker(on_round, feed.begin, **each) for feed, each in zip(feeds, labels, strict=True)]
+        ended = run_service(
+            jobs,
+            bundles,
+            Path(out),
+            network,
+            keep_versions=keep_versions,
+            overwrite=overwrite,
+            logged=progress,
+            nvflare=nvflare,
+            trackers=trackers,
+        )
+        for feed, (_, summary) in zip(feeds, ended, strict=True):
+            feed.end(summary.stopped, summary.rounds)
     for tracker, (_, summary) in zip(trackers, ended, strict=False):
         tracker.conclude(summary.rounds, summary.metrics)
     results = [result_in(folder, summary) for folder, summary in ended]
@@ -324,6 +363,14 @@ def load(
     if isinstance(job, Job):
         return job
     return load_job(Path(job) if isinstance(job, PathLike) else job, keys, overrides or (), for_analysis=for_analysis)
+
+
+def draft(job: AnyPath | Draft | None, keys: Mapping[str, Any], overrides: Sequence[str] = ()) -> Draft:
+    """Gather a job's keys as `load` does, but leave them open to change."""
+    require_host()
+    from edge_sdk.job.loading import Draft, draft_of
+
+    return job if isinstance(job, Draft) else draft_of(Path(job) if isinstance(job, PathLike) else job, keys, overrides)
 
 
 def _path(given: AnyPath | None) -> Path | None:

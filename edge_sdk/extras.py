@@ -36,6 +36,12 @@ def require_host(modules: tuple[str, ...] = HOST_MODULES) -> None:
         )
 
 
+def require_extra(name: str) -> None:
+    """Raise unless the library of one of the extras that are named after theirs is installed."""
+    if not _is_installed(name):
+        raise EdgeError(f'{name} is not installed; in the checkout, run: pip install ".[{name}]"')
+
+
 def installed_engines() -> list[str]:
     """Return the engines that a bundle is for by default, with a warning if that leaves ExecuTorch out."""
     if _is_installed("executorch.extension"):  # Any folder named executorch would pass for the package itself.

@@ -155,6 +155,26 @@ class AnalysisResult:
     """The folder of the results, which a job may give as its `data.columns`."""
 
 
+@dataclass(frozen=True)
+class SweepResult:
+    """The outcome of a sweep, with the trials of every start."""
+
+    stopped: Literal["finished", "interrupted"]
+    search: Literal["grid", "optuna"]
+    chosen_by: dict[str, Any] | None
+    """The `metric`, its `source`, and the `mode` in which it is best. That source's score of the best is optimistic."""
+    best: dict[str, Any] | None
+    """The best of the `trials` that finished. It is None only if the sweep was interrupted before any had a score."""
+    trials: list[dict[str, Any]] = field(repr=False)
+    """Each trial's `number`, `values`, `state`, `rounds`, `score`, `metrics`, `error` and run's `folder`."""
+    privacy: dict[str, Any] | None
+    """The `epsilon` of all the `trials` together, at `delta`, and the `epsilon_of_one`. None without privacy noise."""
+    folder: Path
+    job: Path | None
+    """The file of a plain job that repeats the best trial."""
+    report: Path
+
+
 def result_in(folder: Path, summary: RunSummary) -> RunResult:
     """Read the history and the model of the run that has just ended in `folder`."""
     from device_runtime.mapping import MappedFile

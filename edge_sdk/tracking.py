@@ -23,20 +23,28 @@ class Observer:
     def advanced(self, record: RoundRecord) -> None:
         """A new version has been saved."""
 
+    def interrupted(self) -> None:
+        """The user has asked the run to stop. It may finish all the same. This is called in a signal's handler."""
+
 
 class Tracker:
     """Passes one job's records to `on_round`. Use it on the thread that started the job, as many trackers require."""
 
-    def __init__(self, on_round: Callable[[dict[str, Any]], object], **labels: str) -> None:
-        """`labels` are added to every record."""
-        if not callable(on_round) or inspect.iscoroutinefunction(on_round):
+    def __init__(
+        self, on_round: Callable[[dict[str, Any]], object] | None, on_saved: Callable[[], None], **labels: str
+    ) -> None:
+        """`labels` are added to every record. `on_saved` is called first, to wake the trackers that the job names."""
+        if on_round is not None and (not callable(on_round) or inspect.iscoroutinefunction(on_round)):
             raise EdgeError(f"on_round should be a plain function that takes one record, not {on_round!r:.60}")
-        self._on_round, self._labels = on_round, labels
+        self._on_round, self._on_saved, self._labels = on_round, on_saved, labels
         self._last: RoundRecord | None = None
         self._has_warned = False
 
     def tell(self, record: RoundRecord) -> None:
         self._last = record
+        self._on_saved()
+        if self._on_round is None:
+            return
         try:
             self._on_round(record.model_dump(mode="json") | self._labels)
         except Exception as error:  # A run is worth more than its tracker, whose server may soon be back.

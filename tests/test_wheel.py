@@ -26,6 +26,7 @@ NEED_THE_HOST = [
     "audit starter/job.yaml",
     "analyze starter/job.yaml --out found",
     "stack starter/job.yaml",
+    "sweep starter/job.yaml --out search",
     "emulate starter/job.yaml --out run",
     f"emulate starter/job.yaml --join http://127.0.0.1:1/join/job#{'a' * 32}.{'0' * 64}",
     "serve starter/job.yaml --out run",

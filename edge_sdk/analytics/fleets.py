@@ -11,6 +11,7 @@ from typing import Protocol
 
 from pydantic import ValidationError
 
+from device_runtime.engines.compiled import CompiledModel
 from device_runtime.errors import EdgeError
 from device_runtime.files import write_atomically
 from device_runtime.privacy.accounting import epsilon_for
@@ -19,6 +20,7 @@ from device_runtime.privacy.policy import PrivacyPolicy
 from device_runtime.schema import Schema
 from edge_sdk.analytics.passes import INPUT, Terms, guarantee_in, job_for, package_pass, sums_in
 from edge_sdk.analytics.survey import Pass, Sums
+from edge_sdk.emulator.engines import CompiledEngine
 from edge_sdk.emulator.preparation import prepare
 from edge_sdk.emulator.run import backend_for, run_plan
 from edge_sdk.job import Job, JobError
@@ -57,7 +59,7 @@ class EmulatedFleet:
         backend = backend_for(job.emulator)
         with tempfile.TemporaryDirectory(prefix="edge-sdk-analysis-") as folder, backend:
             bundle = package_pass(job, asked, Path(folder, BUNDLE), signing_key())
-            plan = prepare(job, Observer(), packaged=(data, bundle))
+            plan = prepare(job, Observer(), packaged=(data, CompiledModel(bundle), CompiledEngine("onnx")))
             summary = run_plan(
                 replace(plan, outlook=None, test=None), job, Path(folder, "run"), backend, Observer(), overwrite=True
             )

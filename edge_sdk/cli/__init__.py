@@ -4,7 +4,7 @@ import atexit
 import gc
 
 from device_runtime.console import new_program, run_program
-from edge_sdk.cli import admin, analysis, data, outputs, populations, privacy, serving, starting, training
+from edge_sdk.cli import admin, analysis, data, outputs, populations, privacy, serving, starting, sweeping, training
 
 app = new_program("Train a PyTorch model across phones that keep their examples and send updates.")
 for command in (
@@ -17,6 +17,7 @@ for command in (
     privacy.audit,
     analysis.analyze,
     training.emulate,
+    sweeping.sweep,
     training.stack,
     serving.serve,
     serving.host,

@@ -27,8 +27,8 @@ def run_sheet(result: RunResult) -> dict[str, str | list[str]]:
     return dict(_rows(result))
 
 
-def how_to_resume(*, overwrite: bool) -> str:
-    return f"The run is saved. To resume, run the same command again{', without --overwrite' if overwrite else ''}."
+def how_to_resume(*, overwrite: bool, what: str = "run") -> str:
+    return f"The {what} is saved. To resume, run the same command again{', without --overwrite' * overwrite}."
 
 
 def _rows(result: RunResult) -> Iterator[tuple[str, str | list[str]]]:

@@ -8,12 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from device_runtime.bundle.archive import Bundle
 from device_runtime.bundle.manifest import Manifest
 from device_runtime.components import registry
 from device_runtime.components.trainer import find_trainer
 from device_runtime.config import TrainConfig, process_train_config
-from device_runtime.engines.compiled import CompiledModel
 from device_runtime.engines.interface import Model
 from device_runtime.interfaces import Dataset
 from device_runtime.metrics.scorecard import ACCURACY, Scorecard
@@ -22,7 +20,7 @@ from device_runtime.tensors import Tensors
 from edge_sdk.bundling import manifest_of_run
 from edge_sdk.emulator.conditions import Conditions, Workload
 from edge_sdk.emulator.eligibility import eligible_devices
-from edge_sdk.emulator.engines import CompiledEngine, check_devices, load_model
+from edge_sdk.emulator.engines import Engine, check_devices, load_model
 from edge_sdk.emulator.secagg import EmulatedSecAgg, GridSum
 from edge_sdk.emulator.stacks import stack_of
 from edge_sdk.emulator.tree import Stack
@@ -85,11 +83,11 @@ class Plan:
 
 
 def prepare(
-    job: Job, observer: Observer, run: Path | None = None, *, packaged: tuple[JobData, Bundle] | None = None
+    job: Job, observer: Observer, run: Path | None = None, *, packaged: tuple[JobData, Model, Engine] | None = None
 ) -> Plan:
     """Check, load and compile `job`. `run` is the folder whose run, if it has one, the job will resume.
 
-    A job that is `packaged` comes with its data and its bundle.
+    A job that is `packaged` comes with its data, and what `load_model` would return.
     """
     check_devices(job)
     observer.stage("Loading the data")
@@ -103,7 +101,7 @@ def prepare(
             f"{job.origin}: emulator.baseline needs test data to compare scores on; add data.test_path or test_fraction"
         )
     observer.stage("Compiling the model")
-    model, engine = (CompiledModel(packaged[1]), CompiledEngine("onnx")) if packaged else load_model(job, data, run)
+    model, engine = packaged[1:] if packaged else load_model(job, data, run)
     bundle = model.bundle
     fleet = data.fit(bundle.manifest)
     fleet = fleet._replace(population=fleet.population.only(eligible))

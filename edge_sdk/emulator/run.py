@@ -81,7 +81,11 @@ def _holds_back_by_row(out: Path) -> bool:
 
 
 def _run(plan: Plan, out: Path, pool: DevicePool, overwrite: bool, observer: Observer) -> RunSummary:
-    with EmulatedRun(out, plan.identity, plan.model, overwrite=overwrite) as folder, stop_requests(pool.kill) as stop:
+    def interrupt() -> None:
+        pool.kill()
+        observer.interrupted()
+
+    with EmulatedRun(out, plan.identity, plan.model, overwrite=overwrite) as folder, stop_requests(interrupt) as stop:
         recover(plan, folder)
         if plan.outlook:
             plan.outlook.announce(is_seeded=bool(plan.seeded_noise(folder.history())))

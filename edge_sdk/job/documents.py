@@ -155,6 +155,19 @@ def _plain_value(text: str) -> Any:
     return text
 
 
+def as_yaml(value: Any) -> str:
+    """Write plain values as YAML that `parse_yaml` reads back as they are."""
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+
+
+class _Dumper(yaml.SafeDumper):
+    """A dumper that also quotes the text that only `_plain_value` would take for something else, such as `1e-3`."""
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        is_ambiguous = tag.endswith(":str") and not isinstance(_plain_value(value), str)
+        return super().represent_scalar(tag, value, '"' if is_ambiguous else style)
+
+
 class _ValueBuilder:
     """Turns nodes into values. Each alias becomes a copy, so that an override changes one place only."""
 

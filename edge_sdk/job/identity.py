@@ -39,6 +39,14 @@ def identity_of(job: Job, federation: Federation, data_digest: str | None) -> Jo
     )
 
 
+def keys_in_words(job: Job) -> dict[str, str]:
+    """Return the keys that decide what a job learns, each with its text. A component goes by its name."""
+    sections = ("seed", "federation", "privacy", "compression", "evaluation", "fleet", *_SOURCES)
+    values = {name: getattr(job, name) for name in sections}
+    values |= {f"train.components.{each['name']}": each | {"name": None} for each in job.train["components"]}
+    return {key: text for name, value in values.items() for key, text in _in_words(value, name)}
+
+
 def plugin_digests(plugins: Sequence[Plugin]) -> dict[str, str]:
     """Return a digest of the source of each type that these plugins provide."""
     return {
@@ -50,7 +58,7 @@ def plugin_digests(plugins: Sequence[Plugin]) -> dict[str, str]:
 
 def _in_words(value: object, key: str) -> Iterator[tuple[str, str]]:
     """Yield each key beneath `key` that is set, with its text. Reports get shared, so no folder or secret shows."""
-    if isinstance(value, Schema) or (key.startswith("model.args") and isinstance(value, dict)):
+    if isinstance(value, Schema) or (key.startswith(("model.args", "train.")) and isinstance(value, dict)):
         for name, inner in dict(value).items():
             yield from _in_words(inner, f"{key}.{name}")
     elif isinstance(value, str) and _SECRET.search(key):

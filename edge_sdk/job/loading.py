@@ -4,13 +4,14 @@ Keywords are laid over the file, and overrides over both. Every path is made abs
 any folder and in any process. A mistake is blamed on the line, keyword or override that made it.
 """
 
+import copy
 import json
 import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import UnionType
-from typing import Annotated, Any, Union, get_args, get_origin
+from typing import Annotated, Any, Self, Union, get_args, get_origin
 
 from pydantic import ValidationError
 
@@ -18,12 +19,13 @@ from device_runtime.bundle.eligibility import PLAIN_NUMBER
 from device_runtime.errors import suggest
 from device_runtime.privacy.secagg.messages import MAX_COHORT
 from device_runtime.schema import Schema, explain
+from edge_sdk.credentials import without_credentials
 from edge_sdk.job.column_rules import AUTO
 from edge_sdk.job.documents import MAX_DEPTH, Document, Place, parse_yaml, read_document
 from edge_sdk.job.settings import Job, JobError, JobKeys, is_described
 
 _SECTIONS = {"model", "args", "data", "federation", "fleet", "aggregator", "server_optimizer", "emulator"}
-_SECTIONS |= {"analysis", "evaluation", "guard", "early_stopping"}
+_SECTIONS |= {"analysis", "evaluation", "guard", "early_stopping", "sweep"}
 """Keywords merge into these sections key by key, and replace anything else whole."""
 
 NO_MODEL = "analysis:none"
@@ -72,18 +74,24 @@ def load_job(
     Paths in the file and in overrides start from the file's folder, and those in keywords from the working folder.
     A job that is loaded `for_analysis` needs no model, and its privacy needs no mode.
     """
-    if not isinstance(source, str | Path | None):
-        raise JobError(f"a job is a file's path, not a {type(source).__name__}; pass its keys as keywords")
-    draft = _Draft(None if source is None else Path(source))
-    draft.merge({key: value for key, value in keywords.items() if value is not None})
-    for override in overrides:
-        draft.override(override)
+    draft = draft_of(source, keywords, overrides)
     if for_analysis:
         draft.complete_analysis()
     return draft.finish()
 
 
-class _Draft:
+def draft_of(source: str | Path | None, keywords: Mapping[str, Any] = {}, overrides: Sequence[str] = ()) -> "Draft":
+    """Return the keys that `load_job` would check, for a caller that will change them further."""
+    if not isinstance(source, str | Path | None):
+        raise JobError(f"a job is a file's path, not a {type(source).__name__}; pass its keys as keywords")
+    draft = Draft(None if source is None else Path(source))
+    draft.merge({key: value for key, value in keywords.items() if value is not None})
+    for override in overrides:
+        draft.override(override)
+    return draft
+
+
+class Draft:
     """A job's keys while they can still change, and where each came from."""
 
     def __init__(self, path: Path | None) -> None:
@@ -105,7 +113,25 @@ class _Draft:
             self._changes += [(place, f"the keyword {key}") for place in places]
 
     def override(self, text: str) -> None:
-        place, document = _parse_override(text)
+        self._assign(*_parse_override(text))
+
+    def with_values(self, values: Mapping[str, Any], origin: str) -> Self:
+        """Return a copy with `values`, whose keys are spelt as in overrides. Their mistakes are blamed on `origin`."""
+        draft = copy.copy(self)
+        draft._keys, draft._changes = dict(self._keys), list(self._changes)
+        for key, value in values.items():
+            if not all(place := _place_named(key)) or len(place) > MAX_DEPTH:
+                raise JobError(f"{origin}: {key!r:.60} is not a key; write one as in federation.rounds")
+            draft._assign(place, Document(f"{origin}: {key}={json.dumps(value, ensure_ascii=False):.60}", value))
+        return draft
+
+    def written(self) -> dict[str, Any]:
+        """Return the keys as a job file in any folder would have them, with the train config in place."""
+        self._expand_model()
+        self._expand_train()
+        return {"name": self._default_name} | _without_nulls(self._keys)
+
+    def _assign(self, place: Place, document: Document) -> None:
         if len(place) > 1 and place[0] == "model":
             self._expand_model()
         if len(place) > 1 and place[0] == "train":
@@ -127,12 +153,10 @@ class _Draft:
             keys["federation"] = {**federation, "devices_per_round": devices or MAX_COHORT}
 
     def finish(self) -> Job:
-        self._expand_model()
-        self._expand_train()
         try:
-            keys = JobKeys.model_validate({"name": self._default_name} | _without_nulls(self._keys))
+            keys = JobKeys.model_validate(self.written())
         except ValidationError as error:
-            raise JobError(f"{self._source_of(_place_of(error))}: {explain(error)}") from None
+            raise JobError(without_credentials(f"{self._source_of(_place_of(error))}: {explain(error)}")) from None
         origins = {"origin": self._file.origin, "train_origin": self._train_origin}
         train = _as_json(_with_plain_components(keys.train), self._train_origin)
         lines = {} if any(place[0] == "train" for place, _ in self._changes) else self._train_lines
@@ -184,14 +208,19 @@ def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
 def _parse_override(text: str) -> tuple[Place, Document]:
     """Return the place that `a.b[0].c=value` names, and its value read as YAML."""
     key, equals, value = text.partition("=")
-    place = tuple(re.sub(r"\[([^][]*)\]", r".\1", key.strip()).split("."))
+    place, origin, value = _place_named(key), without_credentials(f"--set {text}"), value.strip()
     if not equals or not all(place) or len(place) > MAX_DEPTH:
-        raise JobError(f"--set {text}: should be KEY=VALUE, as in --set federation.rounds=5")
-    origin, value = f"--set {text}", value.strip()
+        raise JobError(f"{origin}: should be KEY=VALUE, as in --set federation.rounds=5")
+    if place[:2] == ("sweep", "over") and place[2:]:  # The rest is one key of that map, dots and all.
+        place = ("sweep", "over", key.strip().removeprefix("sweep.over."))
     # Only brackets and quotes are syntax, so `@trainer` and `run #2: wider` need no second layer of quoting.
     if value.startswith(("[", "{", "'", '"')) or re.fullmatch(r"[-+]?[\w.~][-+\w.]*", value):
         return place, parse_yaml(value, origin)
     return place, Document(origin, value or None)
+
+
+def _place_named(key: str) -> tuple[str, ...]:
+    return tuple(re.sub(r"\[([^][]*)\]", r".\1", key.strip()).split("."))
 
 
 def assigned(tree: Any, place: Place, value: Any, origin: str) -> Any:
@@ -235,12 +264,14 @@ def _anchored(keys: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     if isinstance(model := keys.get("model"), Mapping) and is_described(model):
         keys["model"] = {"build": model}
     elif isinstance(model, Mapping):
-        anchors = {"build": _anchored_callable, "weights": _anchored_weights}
+        anchors = {"build": _anchored_callable, "weights": _anchored_map}
         keys["model"] = {**model, **{key: anchors[key](model[key], folder) for key in anchors if key in model}}
     elif "model" in keys:
         keys["model"] = _anchored_callable(model, folder)
     if "objective" in keys:
         keys["objective"] = _anchored_callable(keys["objective"], folder)
+    if isinstance(tracking := keys.get("tracking"), Mapping) and "tensorboard" in tracking:
+        keys["tracking"] = {**tracking, "tensorboard": _anchored_map(tracking["tensorboard"], folder, "folder")}
     if (plugins := keys.get("plugins")) is not None:
         plugins = plugins if isinstance(plugins, list | tuple) else [plugins]
         keys["plugins"] = [_anchored_code(plugin, folder) for plugin in plugins]
@@ -258,11 +289,11 @@ def _with_anchored_columns(keys: dict[str, Any], folder: Path) -> dict[str, Any]
     return keys if keys.get("columns", AUTO) == AUTO else keys | {"columns": _anchored_file(keys["columns"], folder)}
 
 
-def _anchored_weights(value: Any, folder: Path) -> Any:
-    """Anchor `model.weights`. A bare file becomes a map, so that an override can add keys beside it."""
-    value = {"path": value} if isinstance(value, str | os.PathLike) else value
-    has_path = isinstance(value, Mapping) and "path" in value
-    return {**value, "path": _anchored_file(value["path"], folder)} if has_path else value
+def _anchored_map(value: Any, folder: Path, key: str = "path") -> Any:
+    """Anchor the path under a map's `key`. A bare path becomes such a map, so that an override can add keys to it."""
+    value = {key: value} if isinstance(value, str | os.PathLike) else value
+    has_path = isinstance(value, Mapping) and key in value
+    return {**value, key: _anchored_file(value[key], folder)} if has_path else value
 
 
 def _anchored_code(value: Any, folder: Path) -> Any:

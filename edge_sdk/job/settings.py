@@ -37,6 +37,8 @@ from edge_sdk.job.analysis import AnalysisSettings
 from edge_sdk.job.column_rules import Columns
 from edge_sdk.job.conflicts import check_own_parts, first_conflict
 from edge_sdk.job.emulation import EmulatorSettings, FleetSettings
+from edge_sdk.job.sweep import SweepSettings
+from edge_sdk.job.trackers import TrackingSettings
 from host.privacy.planning import PrivacySettings, for_cohort, settle
 from host.settings import EvaluationSettings, Federation
 
@@ -330,6 +332,10 @@ class JobKeys(Schema):
     """What the emulated devices are like. With it, a run keeps a simulated clock."""
     emulator: EmulatorSettings = Field(default_factory=EmulatorSettings)
     """Where the emulator runs, and how it shares out the work."""
+    tracking: TrackingSettings = Field(default_factory=TrackingSettings)
+    """The experiment trackers that get each round's figures. A tracker's name, or a list of them, may stand for it."""
+    sweep: SweepSettings = Field(default_factory=SweepSettings)
+    """What `edge-sdk sweep` searches, and how. No other command uses it."""
 
     @model_validator(mode="before")
     @classmethod

@@ -42,6 +42,22 @@ def build_with_objective(job: Job) -> tuple[nn.Module, Any]:
         return model, job.objective if job.objective == "model" else files.find("objective", job.objective)
 
 
+def check_model_args(job: Job) -> None:
+    """Refuse `model.args` that the build does not take, without building the model."""
+    if is_described(job.model.build):
+        return
+    with _UserFiles(job) as files:
+        build = files.find("model", job.model.build)
+    try:
+        signature = inspect.signature(build)
+    except (TypeError, ValueError):  # Only a call can tell.
+        return
+    if not any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values()):
+        for name in sorted(job.model.args.keys() - signature.parameters.keys()):
+            fix = suggest(name, signature.parameters) if signature.parameters else "it takes none"
+            raise JobError(f"{job.origin}: model.args: {_definition(build)} has no argument {name!r}; {fix}")
+
+
 class _UserFiles(ExitStack):
     """The files of code that a job names, which can import their siblings until the block ends."""
 

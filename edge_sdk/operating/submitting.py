@@ -61,6 +61,8 @@ def submit_job(
     check_keep_versions(keep_versions)
     if bundle and start_from is not None:
         raise EdgeError("a bundle holds its starting weights, signed; leave out either --bundle or --start-from")
+    if job.tracking.tensorboard or job.tracking.mlflow:
+        logger.warning("A standing host feeds no tracker, so the job's `tracking` is not used")
     population = host.population(name).status()
     if bundle:
         _require_signer(bundle, population)

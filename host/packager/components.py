@@ -14,6 +14,7 @@ from device_runtime.components.stats import StatsKeeper
 from device_runtime.components.trainer import Compiled, Loss, Optimizer
 from device_runtime.config import process_train_config
 from device_runtime.errors import ConfigError, ConfigErrorAt, suggest
+from device_runtime.privacy.guarantee import Guarantee
 from device_runtime.privacy.local import filter_guarantee
 from exporters.descriptions.layers import CustLoss
 from exporters.models.optimizer import OptimizerSpec, ParamGroup
@@ -52,20 +53,26 @@ class ResolvedConfig(NamedTuple):
 
 
 def resolve(spec: BundleSpec) -> ResolvedConfig:
-    config = process_train_config(spec.train_config, registry(spec.components))
-    places = {each["name"]: ("components", at, "args") for at, each in enumerate(spec.train_config["components"])}
+    return resolve_config(spec.train_config, spec.components, spec.privacy)
+
+
+def resolve_config(
+    train_config: dict[str, Any], plugins: Mapping[str, type], privacy: Guarantee | None
+) -> ResolvedConfig:
+    config = process_train_config(train_config, registry(plugins))
+    places = {each["name"]: ("components", at, "args") for at, each in enumerate(train_config["components"])}
     for component in config.objects.values():  # A device checks every other component, but cannot build these.
         if isinstance(component, Loss):
-            _build_loss(component, spec.components)
+            _build_loss(component, plugins)
         elif isinstance(component, Optimizer):
             _build_optimizer(DLTrainer(lr=1, optimizer=component), places[component.name])
-    is_noised = spec.privacy.is_noised if spec.privacy else filter_guarantee(config) is not None
+    is_noised = privacy.is_noised if privacy else filter_guarantee(config) is not None
     trainer = find_trainer(config)
-    declared = [(each["type"], each["name"]) for each in spec.train_config["components"]]
+    declared = [(each["type"], each["name"]) for each in train_config["components"]]
     optimizer, groups = _build_optimizer(trainer, places.get(trainer.optimizer.name, ()))
     return ResolvedConfig(
         trainer,
-        _build_loss(trainer.loss, spec.components),
+        _build_loss(trainer.loss, plugins),
         replace(optimizer, sums_batches=trainer.loss.args.get("reduction") == "sum"),
         groups,
         names_loss=(trainer.loss.type, trainer.loss.name) in declared,

@@ -64,6 +64,11 @@ def charts_of(run: ReportedRun) -> dict[str, list[Chart]]:
     return {heading: list(filter(None, charts)) for heading, charts in sections.items()}
 
 
+def chart_of_scores(metric: str, note: str, curves: Sequence[Curve]) -> Chart | None:
+    """Return a chart of one metric, with a curve for each of several runs."""
+    return _chart(metric[:1].upper() + metric[1:], note, _unit_of(metric), *curves)
+
+
 def _by_round(run: ReportedRun, read: Callable[[RoundRecord], float | None]) -> list[Point]:
     return [(record.version, read(record)) for record in run.history]
 

@@ -35,11 +35,17 @@ def page(view: PageView, of: ReportedRun | None = None) -> bytes:
 
     The page embeds the summary of the run that it is `of`, for `ending_in` to read back.
     """
+    return page_of("contents.html", view, of)
+
+
+def page_of(body: str, view: object, of: ReportedRun | None = None) -> bytes:
+    """Render such a file, with the template `body` inside it. The view needs a `title`."""
     script, style, licences = (
         (_STATIC / name).read_text(encoding="utf-8") for name in ("report.js", "report.css", "LICENSES.txt")
     )
     policy = f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; base-uri 'none'"
-    return _render("page.html", view=view, of=of, policy=policy, script=script, style=style, licences=licences)
+    values = {"policy": policy, "script": script, "style": style, "licences": licences}
+    return _render("page.html", body=body, view=view, of=of, **values)
 
 
 def plain_page(template: str, **values: object) -> bytes:

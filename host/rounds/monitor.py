@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 Scores = Mapping[str, float]
 
 _DEFAULT_TOLERANCE = 0.2
-_NEEDS = {
+NEEDS = {
     "test": "test data; add data.test_path or data.test_fraction",
     "devices": "the devices' scores; add evaluation.devices",
 }
@@ -41,6 +41,30 @@ class Criterion(NamedTuple):
     metric: str
     source: ScoreSource
     higher_is_better: bool
+
+    @classmethod
+    def of(cls, scorecard: Scorecard, section: str, metric: str, source: ScoreSource, mode: Mode | None) -> Self:
+        """Return the criterion that a `section` of a job asks for, or raise ConfigError."""
+        if metric not in scorecard.sizes:
+            raise ConfigError(
+                f"{section}.metric: this job does not score {metric!r:.60}; "
+                f"{suggest(metric, scorecard.sizes)} (or list it in evaluation.metrics)"
+            )
+        known = scorecard.higher_is_better(metric)
+        if known is None and mode is None:
+            raise ConfigError(
+                f"{section}.mode: is required, since nothing says whether the objective's {metric!r:.60} "
+                "is better low or high; add mode: min, or mode: max"
+            )
+        if mode and known == (mode == "min"):
+            raise ConfigError(
+                f"{section}.mode: is {mode}, but {metric} is better {'high' if known else 'low'}; remove it"
+            )
+        return cls(metric, source, bool(known) or mode == "max")
+
+    @property
+    def mode(self) -> Mode:
+        return "max" if self.higher_is_better else "min"
 
     def scores_in(self, record: RoundRecord) -> dict[str, float] | None:
         """Return the source's scores of the record's version, or None if it has not scored that version."""
@@ -85,22 +109,7 @@ class Rules:
         usual = "accuracy" if "accuracy" in scorecard.sizes else LOSS
 
         def criterion(key: str, metric: str, source: ScoreSource, mode: Mode | None = None) -> Criterion:
-            if metric not in scorecard.sizes:
-                raise ConfigError(
-                    f"federation.{key}.metric: this job does not score {metric!r:.60}; "
-                    f"{suggest(metric, scorecard.sizes)} (or list it in evaluation.metrics)"
-                )
-            known = scorecard.higher_is_better(metric)
-            if known is None and mode is None:
-                raise ConfigError(
-                    f"federation.{key}.mode: is required, since nothing says whether the objective's {metric!r:.60} "
-                    "is better low or high; add mode: min, or mode: max"
-                )
-            if mode and known == (mode == "min"):
-                raise ConfigError(
-                    f"federation.{key}.mode: is {mode}, but {metric} is better {'high' if known else 'low'}; remove it"
-                )
-            return Criterion(metric, source, bool(known) or mode == "max")
+            return Criterion.of(scorecard, f"federation.{key}", metric, source, mode)
 
         guard: tuple[Criterion, ...] = ()
         stopping = None
@@ -113,7 +122,7 @@ class Rules:
         if early := federation.early_stopping:
             source = early.source or next(iter(sources), "test")
             if source not in sources:
-                raise ConfigError(f"federation.early_stopping needs {_NEEDS[source]}")
+                raise ConfigError(f"federation.early_stopping needs {NEEDS[source]}")
             stopping = criterion("early_stopping", early.metric, source, early.mode)
         by_default = criterion("", usual, sources[0]) if sources else None
         best = stopping or (guard[0] if guard and has_test else None) or by_default

@@ -34,6 +34,7 @@ from host.store.names import (
     REPORT,
     SPARE_BUNDLE,
     TABLE,
+    TRACKING_ID,
     RunFolderError,
     damaged,
     explaining_faults,
@@ -125,7 +126,7 @@ class RunFolder:
         if self._store is None:
             with explaining_faults(self.path):
                 # The results go first, so that an empty database beside results can only be damage.
-                for name in (*_RESULTS, SPARE_BUNDLE):
+                for name in (*_RESULTS, SPARE_BUNDLE, TRACKING_ID):
                     (self.path / name).unlink(missing_ok=True)
                 # The database is private if it will hold the link's token, or the state of the noise.
                 SqliteStore.erase(self.path, private=self.job.is_served or bool(self.model.manifest.privacy))

@@ -24,6 +24,9 @@ LOCK = ".edge-run.lock"
 SPARE_BUNDLE = ".edge-run.bundle"
 """A second copy of the bundle. Devices have pinned its hash, so no bundle that was compiled again could replace it."""
 
+TRACKING_ID = ".edge-run.id"
+"""The id by which experiment trackers know the run, once one has been told of it."""
+
 LIVE = "edge-run.live"
 """A folder of what only a served run has: versions of the weights, the round's sum, and uploads on their way in."""
 

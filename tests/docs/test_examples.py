@@ -12,29 +12,16 @@ import typer
 import edge_sdk
 from device_runtime.cli import app as device_app
 from edge_sdk.cli import app as sdk_app
-from edge_sdk.emulator.backends.base import Backend, Worker
+from edge_sdk.emulator.backends.base import Backend
 from edge_sdk.starters import table
 from tests.docs.reader import SHELLS, Reader, commands, resembles
+from tests.support.backends import InProcess
 from tests.support.manual import MANUAL, ROOT, blocks, code_spans, name_of
 
 APPS = {"edge-sdk": sdk_app, "edge-device": device_app}
 BLOCKS = [block for page in MANUAL for block in blocks(page)]
 FROM_NOTHING = ("README.md", "docs/quickstart.md")
 MOST_NOT_RUN = 20
-
-
-class InProcess(Backend, Worker):
-    """Starting a worker takes longer than a page's whole run, so only the first pages use real ones."""
-
-    def capacity(self):
-        return 1
-
-    def spawn(self, index, handler):
-        self.handler = handler
-        return self
-
-    def run(self, shared, item):
-        return self.handler(shared, item)
 
 
 @pytest.fixture(scope="module")

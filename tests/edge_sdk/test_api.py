@@ -30,9 +30,9 @@ def test_importing_is_light_and_exports_little():
     script = "import sys, edge_sdk; print(*sorted({'numpy', 'pydantic', 'rich', 'torch', 'typer'} & set(sys.modules)))"
     assert spawn(command=[sys.executable, "-c", script]) == (0, "\n", "")
     classes = "Aggregator AnalysisResult EdgeError ExchangeFormat ExportResult JobFailed Metric RunResult"
-    classes += " ServerOptimizer SubmitResult"
+    classes += " ServerOptimizer SubmitResult SweepResult"
     functions = (
-        "analyze build_stack convert_params emulate export host link package serve submit torch_hook "
+        "analyze build_stack convert_params emulate export host link package serve submit sweep torch_hook "
         "validate_format_pair"
     )
     assert edge_sdk.__all__ == [*classes.split(), *functions.split()]

@@ -41,6 +41,8 @@ _GUIDES = {
     "compression": "../algorithms.md#slow-links",
     "fleet": "../emulating.md#a-realistic-fleet",
     "emulator": "../emulating.md",
+    "tracking": "../tuning.md#trackers",
+    "sweep": "../tuning.md",
 }
 _WORDS = {
     "string": "text",
@@ -48,6 +50,7 @@ _WORDS = {
     "number": "number",
     "boolean": "`true`, `false`",
     "object": "map",
+    "array": "list",
 }
 _SIGNS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 
@@ -116,7 +119,7 @@ def _value(node, link=None):
     kinds = [kind for kind in node["type"] if kind != "null"]
     if "enum" in node:
         return ", ".join(f"`{choice}`" for choice in node["enum"] if choice)
-    if "array" in kinds:
+    if "array" in kinds and "items" in node:
         return f"list: {_value(node['items'], link)}"
     if kinds[:2] == ["string", "number"]:
         return "text"
@@ -136,6 +139,8 @@ def _default(node):
             return "`{" + ", ".join(f"{key}: {_number(value)}" for key, value in keys.items()) + "}`"
         case bool(switch):
             return f"`{json.dumps(switch)}`"
+        case list(items):
+            return f"`{json.dumps(items)}`"
         case str(text):
             return f"`{text}`"
         case number:

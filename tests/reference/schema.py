@@ -30,9 +30,12 @@ MAIN_KEYS = {
     "fleet.upload_mbps": "median",
     "fleet.availability": "hours",
     "fleet.stragglers": "fraction",
+    "tracking.tensorboard": "folder",
+    "tracking.mlflow": "uri",
 }
 """Maps that may be written as the value of one of their keys."""
 SWITCHES = ("federation.guard", "federation.early_stopping", "privacy.secure_aggregation")
+SWITCHES += ("tracking.tensorboard", "tracking.mlflow", "sweep.stop_early")
 """Maps that may be written as `true` or `false`."""
 
 _PATH = {"type": ["string"], "minLength": 1}
@@ -55,6 +58,9 @@ _AMENDMENTS = {
     "fleet.target_accuracy": {"maximum": 1},
     "fleet.dropout": {"exclusiveMaximum": 1},
     "model.build": {"type": ["string", "object"]},
+    "tracking": {"type": ["object", "string", "array"]},
+    "tracking.tensorboard.folder": {"type": ["string"]},
+    "sweep.over.*": {"type": ["object", "array", "null"]},
     "objective": {"type": ["string"]},
     "classes": {"type": ["array", "object"], "items": {}, "additionalProperties": {"type": "array", "items": {}}},
     "emulator.engine": {"enum": [*ENGINES, "torch"]},

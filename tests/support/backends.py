@@ -8,11 +8,25 @@ import numpy as np
 import pytest
 
 from device_runtime.errors import DataError, EdgeError
-from edge_sdk.emulator.backends.base import WorkerDied
+from edge_sdk.emulator.backends.base import Backend, Worker, WorkerDied
 from edge_sdk.emulator.backends.pool import WorkerPool
 from tests.support.errands import Errands, cannot_build, wait_until
 
 DATA = np.arange(50_000.0)
+
+
+class InProcess(Backend, Worker):
+    """For tests whose whole run takes less time than starting a worker would."""
+
+    def capacity(self):
+        return 1
+
+    def spawn(self, index, handler):
+        self.handler = handler
+        return self
+
+    def run(self, shared, item):
+        return self.handler(shared, item)
 
 
 def pool_of(size, backend, **options):
