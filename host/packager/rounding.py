@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 _FEWEST_VALUES = 1024
 _SHORTEST_GROUP = 16
-"""A scale for fewer values would save little, so a depthwise kernel stays exact."""
+"""A scale for fewer values would save little, so a 3 × 3 depthwise kernel stays exact."""
 _GROUP, _LONGEST_GROUP = 32, 64
 _CHUNK = 1 << 17
 """So many values are rounded at once, which keeps the work within the processor's cache."""
@@ -61,7 +61,7 @@ def store_narrowly(network: BoundModel, changing: Collection[str], dtype: Frozen
 
 def _as_it_is(name: str, tensor: Tensor) -> Stored:
     array = tensor.numpy(force=True)
-    spec = Weight(name=name, shape=array.shape, dtype="int64", kind="frozen", stored_as=array.dtype.name)  # type: ignore[arg-type]
+    spec = Weight(name=name, shape=array.shape, dtype="int64", kind="frozen", stored_as=array.dtype.name)
     return Stored(spec, {spec.parts[0].name: array})
 
 
@@ -99,7 +99,7 @@ def _round(spec: Weight, tensor: Tensor) -> Stored | None:
     with np.errstate(all="ignore"):
         for chunk in chunks:
             values = tensor.detach()[chunk].clone().flatten(1).numpy()
-            encoded = _ENCODERS[spec.stored_as](values.reshape(len(values), -1, spec.group or 1))
+            encoded = _ENCODERS[str(spec.stored_as)](values.reshape(len(values), -1, spec.group or 1))
             for array, part in zip(by_row, encoded, strict=True):
                 array[chunk] = part.reshape(len(values), -1)
             error += np.abs(narrow.widen(*(array[chunk] for array in by_row)) - values).sum(dtype=np.float64)
