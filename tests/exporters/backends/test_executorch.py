@@ -1,6 +1,8 @@
 """What only the ExecuTorch back end does. The tests of layers and objectives run on it too."""
 
 import math
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -15,8 +17,16 @@ from exporters import ir
 from exporters.backends.executorch import emit
 from exporters.backends.executorch.program import Instruction, plan_memory
 from exporters.ir import spatial
+from exporters.lowering import convolutions as lowering
 from tests.support.compiling import assert_trains_as_pytorch, run_graph
 from tests.support.compiling import normal as random_input
+
+
+@contextmanager
+def channels_last():
+    """Images as small as those of a test would otherwise have the batch last."""
+    with patch.object(lowering, "batch_last_test", lambda *_: lambda node: False):
+        yield
 
 
 def batch(name, *shape, dtype="float32"):
@@ -52,6 +62,7 @@ def convolve(x, weight, windows, groups):
 @pytest.mark.slow
 @settings(max_examples=40)
 @given(convolutions(), st.integers(1, 8))
+@channels_last()
 def test_wide_convolutions_and_their_gradients(convolution, rows):
     windows, groups, shape = convolution
     x, weight = batch("x", shape[1] * groups, *spatial.sizes(windows)), ir.placeholder("w", shape, "float32")
@@ -83,6 +94,7 @@ def test_convolutions_with_stored_weights(convolution, rows):
 
 
 @pytest.mark.slow
+@channels_last()
 def test_pools_and_flattening_between_wide_layers():
     first = nn.Conv2d(2, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
     second = nn.Conv2d(32, 32, 1), nn.BatchNorm2d(32), nn.ReLU(), nn.AvgPool2d(2, 1)
