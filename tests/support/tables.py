@@ -1,13 +1,23 @@
 """A small recommender whose devices each touch a few rows of its table, and what dense FedAvg makes of it."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from copy import copy
+from functools import partial
 
 import numpy as np
+import safetensors.numpy
 import safetensors.torch
 import torch
 from torch import nn
 
+import edge_sdk
+from device_runtime import Device
 from tests.support.fleets import train_config
+from tests.support.hosting import eventually
+from tests.support.relays import Relay
+from tests.support.service import serving
 
 TABLE_ROWS, WIDTH, SIZES, BATCH, LR, ROUNDS = 4000, 8, (5, 11, 20), 8, 0.1, 3
 TABLE_BYTES = 4 * TABLE_ROWS * WIDTH
@@ -77,3 +87,38 @@ def assert_is_dense_fedavg(run, *, reduce=weighted_mean, clip_norm=None, server_
         weights = {name: each + velocity[name] for name, each in weights.items()}
     trained = safetensors.torch.load_file(run / "model.safetensors")
     torch.testing.assert_close(trained, weights, rtol=0, atol=tolerance)
+
+
+def serve_to(folder, start_other=None, spoil=None):
+    """Serve the job to three devices, and return each one's relay.
+
+    `start_other(link, data_file)` gives the process of another client, to be the first device. `spoil(reply)` changes
+    that device's patches.
+    """
+    edge_sdk.package(write_job(folder), folder / "given.edge", engines="onnx")
+    with serving(folder, rounds=ROUNDS, devices_per_round=len(SIZES)) as peer, ExitStack() as stack:
+        first, *_ = relays = [stack.enter_context(Relay(peer.link.text())) for _ in SIZES]
+        if spoil:
+            first.fault = lambda request: (spoil if "/since/" in request.path else copy)(first.forward(request))
+        runs = [
+            partial(lambda at, link: Device(link, examples_of(at), folder / f"{at}").run(), at, relay.link)
+            for at, relay in enumerate(relays)
+        ]
+        if start_other:
+            safetensors.numpy.save_file(examples_of(0), folder / "own.safetensors")
+            runs[0] = stack.enter_context(start_other(first.link, folder / "own.safetensors")).result
+        threads = stack.enter_context(ThreadPoolExecutor(len(SIZES)))
+        for running in [threads.submit(run) for run in runs]:
+            running.result()
+        eventually((folder / "run" / "model.safetensors").exists)
+    assert_is_dense_fedavg(folder / "run")
+    return relays
+
+
+def assert_moved_only_rows(relay):
+    """Each patch began at the version that the last one led to, no version came whole, and uploads were small."""
+    downloads = [request.path.partition("/since/") for request in relay.seen("blob")]
+    patches = [(blob, held) for blob, _, held in downloads if held]
+    assert len(patches) >= ROUNDS - 1 and [held for _, held in patches[1:]] == [blob[-64:] for blob, _ in patches[:-1]]
+    assert not {blob for blob, _ in patches[-(ROUNDS - 1) :]} & {blob for blob, _, held in downloads if not held}
+    assert [len(request.body) < 0.02 * TABLE_BYTES for request in relay.seen("upload")] == ROUNDS * [True]

@@ -204,6 +204,14 @@ def _cut():
     return BundleSpec(Tower(), config(batch_size=4, shuffle=False), features, frozen_dtype="int8")
 
 
+def _tables():
+    """A table that is trained on its touched rows, with optimizer state that grows, under accumulation."""
+    model = nn.Sequential(nn.Embedding(512, 1), nn.Flatten(), nn.Linear(3, 2))
+    adagrad = component("Optimizer.Adagrad", "adagrad", initial_accumulator_value=0.25)
+    train = config(adagrad, batch_size=4, optimizer="@adagrad", gradient_accumulation_steps=2)
+    return BundleSpec(model, train, {"x": Feature(shape=(3,), dtype="int64")})
+
+
 def _private():
     mechanism = component("Filter.DP", "dp", clip_norm=CLIP_NORM, noise_multiplier=SILENT, releases=2)
     train = config(mechanism, component("Handler.StatsKeeper", "stats"), batch_size=4, shuffle=False)
@@ -251,6 +259,7 @@ JOBS = {
         _narrow,
         _half,
         _cut,
+        _tables,
         _private,
         _local,
         _central,

@@ -3,15 +3,14 @@
  *
  * The shared weights are encoded end to end as one vector, into arrays whose sizes never depend on the values. Buffers
  * travel as they are: they are few, and a rounding error that is small beside one channel's variance can be all of
- * another's.
+ * another's. An update's embedding tables are not rounded either, and travel as the rows that have changed.
  */
 
 import * as z from "zod/mini";
-import { SCORES } from "./privacy/scores.ts";
 import type { Random } from "./randomness.ts";
 import type { Part, Parts } from "./safetensors.ts";
 import { isDownloaded, isUploaded, type Weight } from "./specs.ts";
-import { numbersOf, type Shape, sameShape, sizeOf, type Tensor, type Tensors } from "./tensors.ts";
+import { numbersOf, type Shape, sameShape, sizeOf, type Tensor, type Tensors, tensorOf } from "./tensors.ts";
 
 export const UPLOADS = ["float16", "int8", "top_k"] as const;
 export const DOWNLOADS = ["float16"] as const;
@@ -27,6 +26,11 @@ export const Compression = z
   .check(z.refine(({ upload, fraction }) => (upload === "top_k") === Boolean(fraction), "fraction goes with top_k"));
 type Compression = z.infer<typeof Compression>;
 
+interface Job {
+  readonly weights: readonly Weight[];
+  readonly compression?: Compression;
+}
+
 export interface Encoded {
   readonly parts: Parts;
   /** Under `top_k`, the places in the vector that were sent. */
@@ -38,34 +42,37 @@ export class Codec {
   readonly settings: Compression;
   readonly #shared: { readonly name: string; readonly shape: Shape; readonly span: Vector["spans"][number] }[] = [];
   readonly #buffers: readonly Weight[];
+  readonly #tables: readonly string[];
   #size = 0;
 
-  constructor({ weights, compression = {} }: { weights: readonly Weight[]; compression?: Compression }) {
-    this.settings = compression;
+  constructor({ weights, compression = {} }: Job, direction: "up" | "down" = "up") {
+    this.#tables = weights.filter(({ by_row }) => by_row && direction === "up").map(({ name }) => name);
     this.#buffers = weights.filter((weight) => isDownloaded(weight) && weight.kind === "buffer");
     for (const { name, shape } of weights.filter((weight) => isUploaded(weight) && weight.kind === "shared")) {
+      if (this.#tables.includes(name)) continue;
       this.#shared.push({ name, shape, span: [this.#size, this.#size + sizeOf(shape)] });
       this.#size += sizeOf(shape);
     }
+    this.settings = this.#size || !this.#tables.length ? compression : {};
   }
 
   /** Encode an update that has passed the gate. */
   encode(update: Tensors, random: Random): Encoded {
     const { upload, fraction } = this.settings;
-    if (!upload) return { parts: update };
+    const plain = [...update]
+      .filter(([name]) => !upload || !this.#shared.some((each) => each.name === name))
+      .flatMap(([name, tensor]) => (this.#tables.includes(name) ? byRow(name, tensor) : [[name, tensor] as const]));
+    if (!upload) return { parts: new Map(plain) };
     const vector = { values: this.join(update), spans: this.#shared.map(({ span }) => span) };
-    const buffers = [...update].filter(
-      ([name]) => name === SCORES || this.#buffers.some((buffer) => buffer.name === name),
-    );
-    const withBuffers = (parts: Parts): Parts => new Map([...parts, ...buffers]);
+    const withPlain = (parts: Parts): Parts => new Map([...parts, ...plain]);
     switch (upload) {
       case "float16":
-        return { parts: withBuffers(encodeFloat16(vector)) };
+        return { parts: withPlain(encodeFloat16(vector)) };
       case "int8":
-        return { parts: withBuffers(encodeInt8(vector, random)) };
+        return { parts: withPlain(encodeInt8(vector, random)) };
       case "top_k": {
         const indices = largest(vector.values, fraction ?? 1);
-        return { parts: withBuffers(encodeSparse(vector.values, indices)), indices };
+        return { parts: withPlain(encodeSparse(vector.values, indices)), indices };
       }
     }
   }
@@ -99,6 +106,21 @@ export class Codec {
       this.#shared.map(({ name, shape, span }) => [name, { dtype: "float32", shape, data: values.subarray(...span) }]),
     );
   }
+}
+
+/** Return a table's rows that are not all zeros, and their indices, or else the whole table if that is no larger. */
+function byRow(name: string, table: Tensor): (readonly [string, Tensor])[] {
+  const [[count = 0, ...rest], values] = [table.shape, numbersOf(table)];
+  const width = sizeOf(rest);
+  const row = (index: number) => values.subarray(index * width, (index + 1) * width);
+  const indices = new Uint32Array(count).map((_, index) => index).filter((index) => row(index).some(Boolean));
+  if (indices.length * (width + 2) >= values.length) return [[name, table]];
+  const data = new Float32Array(indices.length * width);
+  for (const [place, index] of indices.entries()) data.set(row(index), place * width);
+  return [
+    [name, { dtype: "float32", shape: [indices.length, ...rest], data }],
+    [`.rows.${name}`, tensorOf("int64", [indices.length], indices)],
+  ];
 }
 
 function fitting<D extends Part["dtype"]>(parts: Parts, name: string, dtype: D, shape: Shape) {

@@ -101,6 +101,8 @@ export const Weight = z.strictObject({
   non_negative: z._default(z.boolean(), false),
   /** Whether each device trains its own copy of the tensor, and never sends it. */
   local: z.optional(z.boolean()),
+  /** Whether it is an embedding table, of which only the rows that have changed need travel. */
+  by_row: z.optional(z.boolean()),
   /** The narrow type of a frozen tensor that is stored in parts, which only the programs read. */
   stored_as: z.optional(z.string()),
   group: z.optional(positiveInt),

@@ -35,6 +35,8 @@ export const Slot = z.strictObject({
   dtype,
   /** The value that a state input is filled with when a task starts. */
   initial: z._default(z.number(), 0),
+  /** The weight of which this holds only the touched rows or, if it is an activation, the indices to look up. */
+  table: z.optional(z.string()),
 });
 
 /** An output of `score`, which a device adds up over its batches. */

@@ -13,6 +13,11 @@ export class Downloader {
   #partial: Download | undefined;
   #wrongDownloads = 0;
 
+  /** Whether part of the blob has come already. */
+  hasBegun(blob: BlobRef): boolean {
+    return this.#partial?.blob.sha256 === blob.sha256;
+  }
+
   async fetch({ state, host, emit }: StepContext, what: "bundle" | "weights" | "model", blob: BlobRef, limit: number) {
     if (blob.size > limit) {
       throw new BundleError(`The host offers ${blob.size} bytes as the ${what}, past the limit of ${limit}.`);

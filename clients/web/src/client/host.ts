@@ -120,6 +120,19 @@ export class HostClient {
     });
   }
 
+  /** Return the patch to `blob` from the weights with the hash `held`, or undefined if none comes. */
+  async patch(credential: string, blob: BlobRef, held: string): Promise<Uint8Array | undefined> {
+    const request = { method: "GET", headers: this.#asMember(credential), expected: blob.size } as const;
+    try {
+      return await this.#request(`blobs/${blob.sha256}/since/${held}`, request, async (incoming) =>
+        incoming.status === 200 ? bytesOf(incoming, blob.size) : undefined,
+      );
+    } catch (error) {
+      if (error instanceof HostUnavailable) return undefined;
+      throw error;
+    }
+  }
+
   #enrol<T>(expected: z.ZodMiniType<T>, enrolment: Enrolment | MemberEnrolment): Promise<T> {
     const headers = { ...bearer(this.#link.token), "Content-Type": "application/json" };
     return this.#ask(expected, "devices", { method: "POST", headers, body: jsonBytes(enrolment) });
@@ -175,13 +188,18 @@ const isFromNewerHost = (issue: z.core.$ZodIssue): boolean =>
   issue.code === "unrecognized_keys" || (issue.code === "invalid_value" && typeof issue.input === "string");
 
 /** Read a response as JSON, or return undefined if it is not JSON or is too long for an answer. */
-async function jsonOf({ chunks }: Incoming): Promise<unknown> {
+async function jsonOf(incoming: Incoming): Promise<unknown> {
+  const bytes = await bytesOf(incoming, MAX_ANSWER_BYTES);
+  return bytes && parseJson(bytes);
+}
+
+async function bytesOf({ chunks }: Incoming, limit: number): Promise<Uint8Array | undefined> {
   const parts: Uint8Array[] = [];
   let size = 0;
   for await (const chunk of chunks) {
     size += chunk.length;
-    if (size > MAX_ANSWER_BYTES) return undefined;
+    if (size > limit) return undefined;
     parts.push(chunk);
   }
-  return parseJson(concatBytes(...parts));
+  return concatBytes(...parts);
 }

@@ -8,9 +8,11 @@ import { CompiledModel } from "../engines/compiled.ts";
 import type { Engine } from "../engines/interface.ts";
 import { runSelfTest } from "../engines/self-test.ts";
 import { BundleError, ConfigError, reasonOf } from "../errors.ts";
+import { sha256 } from "../files.ts";
 import { Pipeline, type PipelineOptions } from "../pipeline/runner.ts";
 import { ABILITIES } from "../protocol/abilities.ts";
 import type { BlobRef, Enrolment, EnrolmentResponse, Task } from "../protocol/messages.ts";
+import { patched } from "../protocol/patch.ts";
 import { decode, decodeParts } from "../safetensors.ts";
 import { sizeOf, type Tensors } from "../tensors.ts";
 import type { Backup } from "./backup.ts";
@@ -147,7 +149,8 @@ export class JobRuntime {
       return stored;
     }
     const limit = model.bundle.read(WEIGHTS).length + ROOM_FOR_METADATA;
-    const bytes = await this.#downloader.fetch(context, "weights", blob, limit);
+    const bytes =
+      (await this.#patched(model, blob, context)) ?? (await this.#downloader.fetch(context, "weights", blob, limit));
     const tensors = this.#decode(model, blob, bytes);
     if (!isOlder) await state.save(caching, { files: { weights: bytes } });
     return tensors;
@@ -211,11 +214,22 @@ export class JobRuntime {
     return bytes && this.#decode(model, blob, bytes);
   }
 
-  #decode({ manifest }: CompiledModel, { sha256 }: BlobRef, bytes: Uint8Array): Tensors {
+  /** In a job with tables, try to make a version from the one that is cached, or else from the bundle's own weights. */
+  async #patched({ manifest, bundle }: CompiledModel, blob: BlobRef, { state, host }: StepContext) {
+    if (!manifest.weights.some(({ by_row }) => by_row) || this.#downloader.hasBegun(blob)) return undefined;
+    const cached = state.membership.cached_model?.weights.sha256;
+    const stored = cached && (await state.read("weights", cached));
+    const [held, old] = stored ? [cached, stored] : [manifest.files[WEIGHTS], bundle.read(WEIGHTS)];
+    const patch = held && old.length === blob.size && (await host.patch(state.membership.credential, blob, held));
+    const bytes = patch ? patched(old, patch) : undefined;
+    return bytes && (await sha256(bytes)) === blob.sha256 ? bytes : undefined;
+  }
+
+  #decode({ manifest }: CompiledModel, blob: BlobRef, bytes: Uint8Array): Tensors {
     try {
       const isEncoded = manifest.compression?.download;
-      const tensors = isEncoded ? new Codec(manifest).decode(decodeParts(bytes).parts) : decode(bytes).tensors;
-      this.#weights = { sha256, tensors };
+      const tensors = isEncoded ? new Codec(manifest, "down").decode(decodeParts(bytes).parts) : decode(bytes).tensors;
+      this.#weights = { sha256: blob.sha256, tensors };
       return tensors;
     } catch (cause) {
       throw new BundleError(`The host's weights are unreadable (${reasonOf(cause)}). Tell its operator.`, { cause });

@@ -41,9 +41,16 @@ import type {
   StepOutput,
   TrainingRun,
 } from "./interface.ts";
+import { TouchedRows } from "./tables.ts";
 
 /** Values by their slots' keys. */
 type Table = Map<string, Tensor>;
+
+/** What lasts from step to step: the weights and the optimizer's state, and the embeddings that they hold by row. */
+interface Carried {
+  readonly values: Table;
+  readonly touched: ReadonlyMap<string, TouchedRows>;
+}
 
 /** Gives the value of an input that no stage has given or read yet. */
 type Source = (slot: Slot, lengths?: Lengths) => Tensor | undefined;
@@ -69,10 +76,12 @@ export class CompiledModel implements Model {
     try {
       for (const { stages } of programsOf(bundle.manifest)) {
         const lastUses = new Map(stages.flatMap((stage) => activationsOf(stage).map((key) => [key, stage])));
+        const isStage = stages.some(({ outputs }) =>
+          outputs.some(({ role, table }) => role === "activation" && !table),
+        );
         for (const stage of stages) {
           const file = fileOf(stage, engine);
-          const session =
-            model.#sessions.get(file) ?? (await load(bundle, file, engine, { threads, isStage: lastUses.size > 0 }));
+          const session = model.#sessions.get(file) ?? (await load(bundle, file, engine, { threads, isStage }));
           model.#sessions.set(file, session);
           const [reads, writes] = [stage.inputs.map(keyOf), stage.outputs.map(keyOf)];
           const spent = activationsOf(stage).filter((key) => lastUses.get(key) === stage);
@@ -93,7 +102,7 @@ export class CompiledModel implements Model {
   }
 
   train(weights: Tensors, lr: number, draws: Draws): TrainingRun {
-    const [program, carried] = [this.manifest.train, new Map() as Table];
+    const [program, carried] = [this.manifest.train, startOf(this.manifest.train, weights)];
     const { stages, accumulation_steps: batchesInStep = 1 } = program;
     const cut = batchesInStep > 1 ? stages.length - 1 : stages.length;
     const perBatch = { ...program, stages: stages.slice(0, cut) };
@@ -113,7 +122,8 @@ export class CompiledModel implements Model {
       weights: () => {
         if (run.accumulated) throw new ConfigError("batches wait for a step; await flush() at the end of each epoch");
         return mapTensors(weights, (start, name) => {
-          const now = carried.get(keyOf({ role: "weight", name })) ?? start;
+          const now =
+            carried.touched.get(name)?.whole() ?? carried.values.get(keyOf({ role: "weight", name })) ?? start;
           return start.dtype === "bool" ? tensorOf("bool", now.shape, numbersOf(now)) : now;
         });
       },
@@ -151,7 +161,7 @@ export class CompiledModel implements Model {
     return tensorOf(slot.dtype, shape, new Float32Array(sizeOf(shape)).fill(slot.initial));
   }
 
-  async #step(program: Program, weights: Tensors, lr: number, batch: Batch, draws: Draws, carried?: Table) {
+  async #step(program: Program, weights: Tensors, lr: number, batch: Batch, draws: Draws, carried?: Carried) {
     const [rows, labels] = [rowsOf(batch), labelsOf(batch, this.manifest)];
     const source: Source = (slot, lengths) => {
       const [{ name }, shape] = [slot, shapeFor(slot, rows, lengths)];
@@ -173,13 +183,18 @@ export class CompiledModel implements Model {
   }
 
   /** Run a program's stages in turn. Weights and state stay in `carried`, and other values last for this call. */
-  async #call(program: Program, rows: number, source: Source, carried: Table = new Map()) {
+  async #call(
+    program: Program,
+    rows: number,
+    source: Source,
+    carried: Carried = { values: new Map(), touched: new Map() },
+  ) {
     if (rows < 1 || rows > program.max_batch) {
       throw new DataError(`a batch has ${rows} rows, but the program takes 1 to ${program.max_batch}`);
     }
     const lengths = lengthsIn(program, source);
     const [values, totals] = [new Map() as Table, new Map<string, Float64Array>()];
-    const tableFor = ({ role }: Slot) => (role === "weight" || role === "state" ? carried : values);
+    const tableFor = ({ role }: Slot) => (role === "weight" || role === "state" ? carried.values : values);
     const read = (slot: InputSlot, key: string): Part => {
       if (isNarrow(slot)) return this.bundle.frozen.get(slot.name) ?? lacksPart(slot);
       const table = tableFor(slot);
@@ -195,13 +210,25 @@ export class CompiledModel implements Model {
         if (output?.dtype !== slot.dtype) {
           throw new BundleError(`the program gave no ${slot.dtype} ${slot.role} ${JSON.stringify(slot.name)}`);
         }
+        const touched = slot.role === "activation" && slot.table && carried.touched.get(slot.table);
         if (slot.role === "total") totals.set(slot.name, Float64Array.from<number | bigint>(output.data, Number));
-        else tableFor(slot).set(writes[at] as string, output as Tensor);
+        else
+          tableFor(slot).set(writes[at] as string, touched ? touched.placesOf(output as Tensor) : (output as Tensor));
       }
       for (const key of spent) values.delete(key);
     }
     return { values, totals };
   }
+}
+
+function startOf(program: Program, weights: Tensors): Carried {
+  const [values, touched] = [new Map() as Table, new Map<string, TouchedRows>()];
+  const slots = inputsOf(program).filter(({ role, table }) => table && role !== "activation");
+  for (const [name, table] of weights) {
+    const holders = slots.filter((slot) => slot.table === name);
+    if (holders.length) touched.set(name, new TouchedRows(name, table, holders as Slot[], values));
+  }
+  return { values, touched };
 }
 
 /** How the key of the loss, and of each scalar, begins. */

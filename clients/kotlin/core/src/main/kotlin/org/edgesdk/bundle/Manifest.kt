@@ -187,6 +187,7 @@ internal data class Label(
 /**
  * One tensor of the model. A [local] one changes as its kind does, but each device keeps its own.
  *
+ * @property byRow whether it is an embedding table, of which only the rows that have changed need travel.
  * @property storedAs the narrow type of a frozen one that is stored in parts, which only the programs read.
  */
 @Serializable
@@ -198,6 +199,7 @@ internal data class Weight(
     val aliases: List<String> = emptyList(),
     val nonNegative: Boolean = false,
     val local: Boolean = false,
+    val byRow: Boolean = false,
     val storedAs: String? = null,
     val group: Int? = null,
 ) {

@@ -58,6 +58,7 @@ internal enum class Role {
  * One input or output of a stage.
  *
  * @property initial what a state is filled with when a task starts.
+ * @property table the weight of which this holds only the touched rows or, in an activation, the indices to look up.
  */
 @Serializable
 internal data class Slot(
@@ -66,6 +67,7 @@ internal data class Slot(
     private val shape: List<JsonPrimitive>,
     val dtype: DType,
     val initial: Double = 0.0,
+    val table: String? = null,
 ) {
     /** The size of each axis: a number, or the name `batch`, that of a free length, or `any`. */
     @Transient
@@ -88,6 +90,9 @@ internal data class Slot(
     /** Returns the shape in a batch of so many [rows], with [ANY_SIZE] where neither they nor [lengths] decide. */
     fun shapeFor(rows: Int, lengths: Map<String, Int> = emptyMap()): List<Int> =
         fixedShape ?: sizes.map { it as? Int ?: if (it == "batch") rows else lengths[it] ?: ANY_SIZE }
+
+    /** Whether it goes from one stage to a later one as the engine made it. */
+    val isPassed: Boolean get() = role == Role.ACTIVATION && table == null
 
     override fun toString(): String = "the ${role.name.lowercase()} '${name.take(80)}'"
 }
@@ -139,7 +144,7 @@ internal data class Program(
 
     /** Whether it was cut into stages to save memory, so that one stage's memory should be freed for the next. */
     @Transient
-    val isStaged: Boolean = stages.any { stage -> stage.outputs.any { it.role == Role.ACTIVATION } }
+    val isStaged: Boolean = stages.any { stage -> stage.outputs.any(Slot::isPassed) }
 
     init {
         require(stages.isNotEmpty()) { "a program has no stage" }

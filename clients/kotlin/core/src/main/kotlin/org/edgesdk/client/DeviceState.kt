@@ -120,6 +120,7 @@ internal data class Membership(
  * @property isCounted whether the device has had a task under privacy, whose host counts its turns by its credential.
  * @property kept the hash of the tensors that the latest task left for the next.
  * @property generation the example store's, when those tensors and the latest answer were made.
+ * @property held in a job with tables, the weights that were last fetched, from which a patch leads to the next.
  */
 @Serializable
 internal data class JobRecord(
@@ -133,6 +134,7 @@ internal data class JobRecord(
     val kept: String? = null,
     val generation: String? = null,
     val unmasked: Unmasked? = null,
+    val held: Blob? = null,
 ) {
     /** Whether an answer has yet to reach the host. */
     val isPending: Boolean get() = outbox?.isPending == true

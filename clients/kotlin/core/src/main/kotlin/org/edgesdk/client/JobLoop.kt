@@ -164,7 +164,7 @@ internal class JobLoop(private val member: Member, private val id: String, priva
             val report = Report(task.ticket, Report.Outcome.FAILED, error = Cause.ALREADY_UNMASKED)
             Answer(report, emptyMap(), ledger, tensors)
         } else {
-            val file = job.weights(weights)
+            val file = job.weights(weights, id)
             monitor.show(Activity.Working(job.manifest.name, task.version))
             runnerOf(job).run(task, file, examples, tensors, ledger, record.accepted)
         }

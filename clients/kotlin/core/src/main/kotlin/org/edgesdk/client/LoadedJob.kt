@@ -11,9 +11,9 @@ import org.edgesdk.engine.MAX_HEADER_BYTES
 import org.edgesdk.pipeline.Pipeline
 import org.edgesdk.pipeline.TaskRunner
 import org.edgesdk.protocol.Blob
-import org.edgesdk.protocol.BlobSource
 import org.edgesdk.protocol.BundleParts
 import org.edgesdk.protocol.EnrolmentResponse
+import org.edgesdk.protocol.JobClient
 import org.edgesdk.secagg.SecureSum
 import java.io.Closeable
 import java.io.File
@@ -21,7 +21,7 @@ import java.io.File
 /** A job's bundle, verified and within the device's privacy terms. Its large files wait until they are needed. */
 internal class LoadedJob private constructor(
     private val member: Member,
-    private val source: BlobSource,
+    private val source: JobClient,
     private val parts: BundleParts,
     val pipeline: Pipeline,
 ) : Closeable {
@@ -65,8 +65,12 @@ internal class LoadedJob private constructor(
     }
 
     /** Returns the file of a version's weights. It stays in the cache until another version's is asked for. */
-    suspend fun weights(blob: Blob): File {
+    suspend fun weights(blob: Blob, id: String): File {
         member.pin(this, blob)
+        if (manifest.weights.any { it.byRow }) {
+            member.patch(blob, member.job(id).held, bundle, source)
+            member.updateJob(id) { copy(held = blob) }
+        }
         return member.fetch(blob, source, "the weights", mostBytes)
     }
 
@@ -81,7 +85,7 @@ internal class LoadedJob private constructor(
         /** Fetches the lean bundle, unless the whole is here, or throws the reason why the job cannot train here. */
         suspend fun open(
             member: Member,
-            source: BlobSource,
+            source: JobClient,
             welcome: EnrolmentResponse,
             options: DeviceOptions,
         ): LoadedJob {

@@ -7,6 +7,7 @@ import org.edgesdk.EdgeException
 import org.edgesdk.PrivacyPolicy
 import org.edgesdk.RefusedException
 import org.edgesdk.Resource
+import org.edgesdk.bundle.Bundle
 import org.edgesdk.bundle.Signers
 import org.edgesdk.protocol.Blob
 import org.edgesdk.protocol.BlobCache
@@ -17,6 +18,8 @@ import org.edgesdk.protocol.JoinLink
 import org.edgesdk.protocol.PopulationClient
 import org.edgesdk.protocol.Transport
 import org.edgesdk.protocol.Unavailable
+import org.edgesdk.util.Content
+import org.edgesdk.util.storing
 import java.io.File
 import java.util.concurrent.ConcurrentHashMap
 import kotlin.time.Duration.Companion.seconds
@@ -74,6 +77,23 @@ internal class Member(val folder: StateFolder, private val transport: Transport,
         }
     }
 
+    /**
+     * Tries to make the weights [blob] from the [held] ones, if they are still here, or else from the [bundle]'s own.
+     *
+     * The blob needs a [pin], and is then there for [fetch] to find.
+     */
+    suspend fun patch(blob: Blob, held: Blob?, bundle: Bundle, host: JobClient) {
+        if (holds(blob)) return
+        val file = held?.let { cache.find(it) }?.let { storing(it) { Content.OnDisk(it) } }
+        file.use {
+            val old = file ?: bundle.contentOf(Bundle.WEIGHTS)
+            val hash = held?.takeIf { file != null }?.sha256 ?: bundle.manifest.files.getValue(Bundle.WEIGHTS)
+            val patch = (if (old.size == blob.size) host.patch(blob, hash) else null) ?: return
+            monitor.update { copy(bytesDown = bytesDown + patch.size) }
+            cache.patch(blob, old, patch)
+        }
+    }
+
     /** Keeps these [blobs] in the cache, in place of those that the [user] has pinned before. */
     fun pin(user: Any, vararg blobs: Blob) {
         if (blobs.isEmpty()) inUse -= user else inUse[user] = blobs.mapTo(HashSet()) { it.sha256 }
@@ -97,9 +117,10 @@ internal class Member(val folder: StateFolder, private val transport: Transport,
 
     private fun needed(): Set<String> {
         val membership = folder.state.memberships[link.key]
-        val welcomes = membership?.jobs?.values.orEmpty().filterNot { it.isOver }.mapNotNull { it.welcome }
+        val jobs = membership?.jobs?.values.orEmpty().filterNot { it.isOver }
+        val welcomes = jobs.mapNotNull { it.welcome }
         val blobs = welcomes.flatMap { listOfNotNull(it.bundle, it.lean?.bundle) + it.lean?.detached.orEmpty() } +
-            listOfNotNull(membership?.model?.listed?.frozen)
+            jobs.mapNotNull { it.held } + listOfNotNull(membership?.model?.listed?.frozen)
         return blobs.mapTo(HashSet()) { it.sha256 } + inUse.values.flatten()
     }
 

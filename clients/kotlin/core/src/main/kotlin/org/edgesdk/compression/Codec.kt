@@ -5,7 +5,11 @@ import kotlinx.serialization.Serializable
 import org.edgesdk.DType
 import org.edgesdk.Tensor
 import org.edgesdk.tensor.demandExactly
+import org.edgesdk.tensor.forEachFloat
+import org.edgesdk.tensor.heapTensor
 import org.edgesdk.tensor.replaceFloats
+import org.edgesdk.tensor.row
+import org.edgesdk.tensor.rows
 import org.edgesdk.util.MalformedException
 
 /**
@@ -50,21 +54,26 @@ internal data class Compression(
  *
  * @param shared the shapes of the shared weights that travel, in the manifest's order. They are encoded as one vector.
  * @param buffers the types and shapes of the other weights that the host sends. They are never encoded.
+ * @param tables the shared weights that an update gives by row, outside that vector.
  */
 internal class Codec(
     private val compression: Compression?,
     private val shared: Map<String, List<Int>>,
     private val buffers: Map<String, Pair<DType, List<Int>>>,
+    private val tables: Set<String> = emptySet(),
 ) {
+    private val joined = shared.keys - tables
+
     /** Encodes a finite [update], which is only read. This comes last, after every filter and any noise. */
     fun encode(update: Map<String, Tensor>): Map<String, Tensor> {
-        val tensors = shared.keys.map(update::getValue)
-        val arrays = when (compression?.upload ?: return update) {
+        val plain = tables.fold(update) { all, name -> all + byRow(name, update.getValue(name)) }
+        val tensors = joined.map(update::getValue).ifEmpty { if (tables.isEmpty()) emptyList() else return plain }
+        val arrays = when (compression?.upload ?: return plain) {
             Compression.Upload.FLOAT16 -> encodeFloat16(tensors)
             Compression.Upload.INT8 -> encodeInt8(tensors)
             Compression.Upload.TOP_K -> encodeTopK(tensors, checkNotNull(compression.fraction))
         }
-        return arrays + (update - shared.keys)
+        return arrays + (plain - joined)
     }
 
     /** Returns the weights in a download, or throws [MalformedException] if it is not exactly what the job sends. */
@@ -92,5 +101,20 @@ internal class Codec(
      * It does nothing, and returns null, unless the job sends the top k and the update is finite.
      */
     fun feedBack(update: Map<String, Tensor>, residual: Map<String, Tensor>): ErrorFeedback? =
-        if (compression?.upload == Compression.Upload.TOP_K) ErrorFeedback.of(update, shared.keys, residual) else null
+        if (compression?.upload == Compression.Upload.TOP_K) ErrorFeedback.of(update, joined, residual) else null
+}
+
+/** Returns a [table]'s rows that are not all zeros, and their indices, or else the whole table if that is no larger. */
+private fun byRow(name: String, table: Tensor): Map<String, Tensor> {
+    val width = table.size / table.rows
+    val changed = LinkedHashSet<Int>()
+    table.forEachFloat { index, value -> if (value != 0f) changed += index / width }
+    if (changed.size * (width + 2L) >= table.size) return mapOf(name to table)
+    val values = heapTensor(DType.F32, listOf(changed.size) + table.shape.drop(1))
+    val indices = heapTensor(DType.I64, listOf(changed.size))
+    for ((place, row) in changed.withIndex()) {
+        values.row(place).put(table.row(row))
+        indices.row(place).putLong(row.toLong())
+    }
+    return mapOf(name to values, ".rows.$name" to indices)
 }

@@ -30,20 +30,26 @@ internal class LoadedProgram(
     private val engine: Engine,
     private val frozen: FrozenTensors,
 ) : Closeable {
-    /** What the stages read. Only a carried output comes back here, so no other can reach a later call. */
-    private val table = (spec.inputs + spec.outputs.filter { it.role.isCarried }).associate { it.key to Register() }
+    private val lookups = spec.stages.flatMap { it.outputs }.filter { it.role == Role.ACTIVATION && !it.isPassed }
+
+    /** What the stages read. Only a carried output or a lookup comes back here, so no other can reach a later call. */
+    private val table =
+        (spec.inputs + spec.outputs.filter { it.role.isCarried } + lookups).associate { it.key to Register() }
     private val results = spec.outputs.filterNot { it.role.isCarried }.associate { it.key to Register() }
     private val activations = HashMap<String, OnnxTensor>()
     private val written = spec.outputs.mapTo(HashSet()) { it.key }
 
     /** The last stage that reads or gives each activation. */
     private val lastUses = spec.stages.flatMap { stage ->
-        (stage.inputs + stage.outputs).filter { it.role == Role.ACTIVATION }.map { it.name to stage }
+        (stage.inputs + stage.outputs).filter(Slot::isPassed).map { it.name to stage }
     }.toMap()
 
     private val stages = spec.stages.zip(sessions, ::WiredStage)
     private val optimizer = stages.last().takeIf { spec.accumulationSteps > 1 }
     private val perTask = spec.inputs.filter { (it.role.isCarried || it.role == Role.HYPERPARAMETER) && !it.isFrozen }
+        .filter { it.table == null }
+    private val embeddings = spec.inputs.filter { it.table != null }.groupBy { checkNotNull(it.table) }
+        .mapValues { (name, holders) -> Embedding(name, holders) }
     private val perCall = spec.inputs.filterNot { it.role.isCarried || it.role == Role.HYPERPARAMETER }
     private var lent = emptyList<Register>()
     private var isClosed = false
@@ -53,6 +59,7 @@ internal class LoadedProgram(
     fun start(weights: Map<String, Tensor>, lr: Double = 0.0, writable: Set<String> = emptySet()) {
         val isLent = { slot: Slot -> slot.role == Role.WEIGHT && slot.name in writable && slot.key in written }
         lent = perTask.filter(isLent).map { table.getValue(it.key) }
+        embeddings.values.forEach { it.start(weights) }
         for (slot in perTask) {
             val cell = table.getValue(slot.key).rewind()
             when {
@@ -116,7 +123,9 @@ internal class LoadedProgram(
     /** Returns the latest outputs of a [role], by name. Their memory is reused by later calls. */
     fun outputs(role: Role): Map<String, Tensor> = buildMap {
         for (slot in spec.outputs) {
-            if (slot.role == role) put(slot.name, checkNotNull(registerOf(slot).front.tensor))
+            if (slot.role != role) continue
+            val value = registerOf(slot).front.tensor
+            put(slot.name, embeddings[slot.table]?.whole(value) ?: checkNotNull(value))
         }
     }
 
@@ -126,7 +135,7 @@ internal class LoadedProgram(
         (table.values + results.values).forEach(Register::close)
     }
 
-    private fun registerOf(output: Slot) = (if (output.role.isCarried) table else results).getValue(output.key)
+    private fun registerOf(output: Slot) = (if (output.role.isCarried || output in lookups) table else results).getValue(output.key)
 
     private val Slot.isFrozen get() = role == Role.WEIGHT && name in frozen.places && key !in written
 
@@ -134,10 +143,11 @@ internal class LoadedProgram(
         private val inputs = session.inputNames.zip(stage.inputs).map { (name, it) -> Triple(name, it, table[it.key]) }
         private val mapped = stage.inputs.filter { it.isFrozen }.map { it to table.getValue(it.key) }
         private val outputs = session.outputNames.zip(stage.outputs)
-        private val passed = outputs.filter { (_, slot) -> slot.role == Role.ACTIVATION }.toMap()
+        private val passed = outputs.filter { (_, slot) -> slot.isPassed }.toMap()
         private val writes = outputs.filter {
             it.first !in passed
         }.map { (name, it) -> Triple(name, it, registerOf(it)) }
+        private val located = writes.filter { it.second in lookups }.map { (_, slot, register) -> slot to register }
         private val spent = lastUses.filterValues { it === stage }.keys
 
         init {
@@ -162,9 +172,29 @@ internal class LoadedProgram(
                 activations.put(passed.getValue(name).name, value)?.close()
             }
             for ((_, slot, register) in writes) if (slot.role.isCarried) register.swap()
+            for ((slot, register) in located) embeddings[slot.table]?.locate(checkNotNull(register.front.tensor))
             for (name in spent) activations.remove(name)?.close()
             if (spec.isStaged) frozen.release()
         }
+    }
+
+    /** A table that is trained by row, and the weight and the states that are [holders] of its touched rows. */
+    private inner class Embedding(private val name: String, private val holders: List<Slot>) {
+        private val memory = Cell()
+        private lateinit var touched: TouchedRows
+
+        fun start(weights: Map<String, Tensor>) {
+            touched = TouchedRows(name, weights[name] ?: throw DataException("the weight '$name' is missing"))
+        }
+
+        fun locate(indices: Tensor) {
+            val new = touched.locate(indices).ifEmpty { return }
+            for (slot in holders) {
+                table.getValue(slot.key).apply { touched.grow(slot, front.tensor, new, back) }.swap()
+            }
+        }
+
+        fun whole(trained: Tensor?): Tensor = touched.whole(trained, memory)
     }
 
     /** Two cells. Only the first ever holds a caller's tensor. */

@@ -78,7 +78,8 @@ internal class TaskRunner(private val pipeline: Pipeline, private val engine: En
     private val codec = manifest.weights.filter(Weight::isDownloaded).partition { it.kind == Weight.Kind.SHARED }
         .let { (shared, buffers) ->
             val layouts = buffers.associate { it.name to (it.dtype to it.shape) }
-            Codec(manifest.compression, shared.associate { it.name to it.shape }, layouts)
+            val tables = shared.filter(Weight::byRow).mapTo(HashSet(), Weight::name)
+            Codec(manifest.compression, shared.associate { it.name to it.shape }, layouts, tables)
         }
 
     private val turn = Mutex()

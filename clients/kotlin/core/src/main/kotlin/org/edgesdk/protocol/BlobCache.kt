@@ -5,6 +5,8 @@ import kotlinx.coroutines.sync.Mutex
 import kotlinx.coroutines.sync.withLock
 import kotlinx.coroutines.withContext
 import org.edgesdk.BundleException
+import org.edgesdk.util.Content
+import org.edgesdk.util.MalformedException
 import org.edgesdk.util.children
 import org.edgesdk.util.erase
 import org.edgesdk.util.isDigest
@@ -55,6 +57,21 @@ internal class BlobCache(private val folder: File) {
             throw BundleException("the host offers ${blob.size} bytes as $what, past $limit; tell its operator")
         }
         return exclusively { find(blob) ?: download(blob, source, onProgress) ?: throw damaged(blob, what) }
+    }
+
+    /** Makes the blob from an [old] one of its size. If that gives other bytes, [fetch] will download the whole. */
+    suspend fun patch(blob: Blob, old: Content, patch: Patch): Unit = exclusively {
+        val draft = folder.resolve("${blob.sha256}.patched")
+        try {
+            FileOutputStream(draft).channel.use { channel ->
+                old.map(0, old.size.toInt()).apply { channel.writeFully(bytes) }.release()
+                patch.applyTo(channel)
+            }
+            if (draft.holds(blob)) Files.move(draft.toPath(), folder.resolve(blob.sha256).toPath(), ATOMIC_MOVE)
+        } catch (_: MalformedException) {
+            // The draft is dropped below.
+        }
+        Files.deleteIfExists(draft.toPath())
     }
 
     /** Returns the bytes that are free on the disk, and those that each blob takes, whole or in part, by its hash. */

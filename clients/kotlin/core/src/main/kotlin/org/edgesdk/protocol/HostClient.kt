@@ -21,7 +21,7 @@ private const val MAX_ANSWER_BYTES = 1L shl 20
  * One that fails throws [Unavailable] if it may succeed later, and otherwise an `EdgeException`.
  */
 internal sealed class HostClient(
-    private val transport: Transport,
+    protected val transport: Transport,
     private val root: String,
     protected val credential: Credential,
 ) : BlobSource {
@@ -115,6 +115,15 @@ internal class JobClient(
         ask(signed("stand-by", reason.name.lowercase()).post(RequestBody.EMPTY))
 
     suspend fun newest(): Version = ask(signed("newest"))
+
+    /** Returns the patch to [blob] from the weights with the hash [held], or null if none comes. */
+    suspend fun patch(blob: Blob, held: String): Patch? = try {
+        transport.exchange(signed("blobs", blob.sha256, "since", held).build()) { response ->
+            if (response.code == 200) Patch(response.peekBody(blob.size).bytes()) else null
+        }
+    } catch (_: Unavailable) {
+        null
+    }
 
     /** Sends a report, as a [binaryBody]. */
     suspend fun upload(ticket: String, body: RequestBody): Acknowledgement = ask(signed("reports", ticket).put(body))

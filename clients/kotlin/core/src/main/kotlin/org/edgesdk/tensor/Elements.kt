@@ -4,6 +4,7 @@ import org.edgesdk.DType
 import org.edgesdk.DataException
 import org.edgesdk.Tensor
 import org.edgesdk.compression.halfToFloat
+import org.edgesdk.util.region
 import java.nio.ByteBuffer
 
 /** A tensor's elements as doubles, whatever its type. Work on a whole model goes through [forEachFloat] instead. */
@@ -40,6 +41,9 @@ internal val Tensor.elements: Elements get() = Elements(this)
 
 /** The length of the first axis, which in a batch is the number of examples. */
 internal val Tensor.rows: Int get() = shape.firstOrNull() ?: 0
+
+/** Returns a view of the bytes of one row. */
+internal fun Tensor.row(index: Int): ByteBuffer = buffer.region(index * (byteSize / rows), byteSize / rows)
 
 internal val DType.isFloat: Boolean get() = this == DType.F32 || this == DType.F64 || this == DType.F16
 

@@ -1,0 +1,10 @@
+import pytest
+
+from tests.support.processes import Process
+from tests.support.tables import assert_moved_only_rows, serve_to
+
+
+@pytest.mark.slow
+def test_a_device_on_node_moves_only_a_tables_changed_rows(example, tmp_path):
+    relay, *_ = serve_to(tmp_path, lambda link, data: Process(tmp_path, *example, link, data, "node"))
+    assert_moved_only_rows(relay)
