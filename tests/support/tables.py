@@ -4,10 +4,8 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from copy import copy
-from functools import partial
 
 import numpy as np
-import safetensors.numpy
 import safetensors.torch
 import torch
 from torch import nn
@@ -92,7 +90,7 @@ def assert_is_dense_fedavg(run, *, reduce=weighted_mean, clip_norm=None, server_
 def serve_to(folder, start_other=None, spoil=None):
     """Serve the job to three devices, and return each one's relay.
 
-    `start_other(link, data_file)` gives the process of another client, to be the first device. `spoil(reply)` changes
+    `start_other(link, examples)` gives the process of another client, to be the first device. `spoil(reply)` changes
     that device's patches.
     """
     edge_sdk.package(write_job(folder), folder / "given.edge", engines="onnx")
@@ -100,16 +98,16 @@ def serve_to(folder, start_other=None, spoil=None):
         first, *_ = relays = [stack.enter_context(Relay(peer.link.text())) for _ in SIZES]
         if spoil:
             first.fault = lambda request: (spoil if "/since/" in request.path else copy)(first.forward(request))
-        runs = [
-            partial(lambda at, link: Device(link, examples_of(at), folder / f"{at}").run(), at, relay.link)
-            for at, relay in enumerate(relays)
-        ]
-        if start_other:
-            safetensors.numpy.save_file(examples_of(0), folder / "own.safetensors")
-            runs[0] = stack.enter_context(start_other(first.link, folder / "own.safetensors")).result
-        threads = stack.enter_context(ThreadPoolExecutor(len(SIZES)))
-        for running in [threads.submit(run) for run in runs]:
-            running.result()
+        threads, running = stack.enter_context(ThreadPoolExecutor(len(SIZES))), []
+        for at, relay in enumerate(relays):
+            if start_other and relay is first:
+                running.append(stack.enter_context(start_other(relay.link, examples_of(at))))
+            else:
+                device = Device(relay.link, examples_of(at), folder / f"{at}")
+                stack.callback(device.abort)
+                running.append(threads.submit(device.run))
+        for each in running:
+            each.result()
         eventually((folder / "run" / "model.safetensors").exists)
     assert_is_dense_fedavg(folder / "run")
     return relays

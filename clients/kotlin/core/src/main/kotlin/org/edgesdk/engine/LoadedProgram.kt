@@ -135,7 +135,15 @@ internal class LoadedProgram(
         (table.values + results.values).forEach(Register::close)
     }
 
-    private fun registerOf(output: Slot) = (if (output.role.isCarried || output in lookups) table else results).getValue(output.key)
+    private fun registerOf(output: Slot) = (
+        if (output.role.isCarried ||
+            output in lookups
+        ) {
+            table
+        } else {
+            results
+        }
+        ).getValue(output.key)
 
     private val Slot.isFrozen get() = role == Role.WEIGHT && name in frozen.places && key !in written
 

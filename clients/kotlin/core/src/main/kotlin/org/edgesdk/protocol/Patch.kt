@@ -19,7 +19,9 @@ internal class Patch(private val content: ByteArray) {
         var offset = 8 + 16 * count.toInt()
         repeat(count.toInt()) {
             val (start, stop) = List(2) { head.getLong() }
-            demand(start in 0..stop && stop <= file.size() && stop - start <= size - offset) { "a span is out of place" }
+            demand(start in 0..stop && stop <= file.size() && stop - start <= size - offset) {
+                "a span is out of place"
+            }
             val span = head.duplicate().apply { clear() }.region(offset, (stop - start).toInt())
             offset += span.remaining()
             while (span.hasRemaining()) file.write(span, start + span.position())
