@@ -2,7 +2,8 @@
 
 import re
 
-_USER = re.compile(r"(?<=://)\S*@")
+# The second form is an address that a message has cut short, in the middle of its password.
+_USER = re.compile(r"(?<=://)(\S*@|[^\s/:\[]*:(?!\d+\b)[^\s/]+)")
 _AFTER_PATH = re.compile(r"(://[^\s?#]*[?#])[^\s'\"]+")
 
 

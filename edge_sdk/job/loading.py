@@ -234,7 +234,8 @@ def assigned(tree: Any, place: Place, value: Any, origin: str) -> Any:
     if tree is None or isinstance(tree, Mapping):
         tree = tree or {}
         return {**tree, key: assigned(_spelt_out(tree, key), rest, value, origin)}
-    raise JobError(f"{origin}: {tree!r:.60} is a single value, with no key {key!r} inside it; set it as a whole")
+    shown = without_credentials(repr(tree))
+    raise JobError(f"{origin}: {shown:.60} is a single value, with no key {key!r} inside it; set it as a whole")
 
 
 def _spelt_out(tree: Mapping[str, Any], key: str) -> Any:

@@ -3,11 +3,12 @@
 import logging
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 from device_runtime.errors import EdgeError, TemporaryError
 from device_runtime.files import is_disk_full
+from edge_sdk.credentials import without_credentials
 from edge_sdk.emulator.backends.base import Backend
 from edge_sdk.emulator.backends.warm import WarmBackend
 from edge_sdk.emulator.preparation import Plan, prepare
@@ -79,23 +80,24 @@ class _Sweep:
 
     def require_same_job(self) -> None:
         """Refuse to go on if the job has changed, by asking an earlier trial's run whether it could be resumed."""
-        for trial in self._folder.trials:
-            if ((run := self._folder.run_of(trial.number)) / DATABASE).exists():
-                _, plan = self._prepare(trial)
-                with EmulatedRun(run, plan.identity, plan.model):
-                    return
+        if trial := next(filter(self._has_run, self._folder.trials), None):
+            _, plan = self._prepare(trial)
+            with EmulatedRun(self._folder.run_of(trial.number), plan.identity, plan.model):
+                pass
 
     def play(self, tell: Callable[[str], None]) -> None:
         folder, settings = self._folder, self._job.sweep
         ended = [trial for trial in folder.trials if trial.state != "running"]
         if folder.trials:
             tell(f"Resuming after {figures.count(len(ended), 'trial')}")
-        for trial in ended:  # A tracker may have missed some of them.
-            with suppress(EdgeError):
-                self._feed(job_with(self._draft, trial.values), trial).end(trial.state, trial.rounds)
+        for trial in filter(self._has_run, ended):  # A tracker may have missed some of them.
+            self._feed(job_with(self._draft, trial.values), trial).end(trial.state, trial.rounds)
         while trial := self._next():
             folder.save(trial := self._played(trial))
             tell(trial_line(trial, settings.most_trials, folder.terms.criterion))
+
+    def _has_run(self, trial: Trial) -> bool:
+        return (self._folder.run_of(trial.number) / DATABASE).exists()
 
     def _next(self) -> Trial | None:
         trials, job = self._folder.trials, self._job
@@ -185,7 +187,7 @@ def _failed(trial: Trial, error: EdgeError) -> Trial:
     """Return the trial as failed, unless the fault is the machine's or the folder's, and so no fact about the trial."""
     if isinstance(error, TemporaryError | RunFolderError) or is_disk_full(error):
         raise error
-    return trial.replace(state="failed", error=str(error))
+    return trial.replace(state="failed", error=without_credentials(str(error)))
 
 
 def _criterion(job: Job, plan: Plan) -> Criterion:

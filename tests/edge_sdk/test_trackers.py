@@ -1,5 +1,4 @@
 import base64
-import json
 import queue
 import socket
 import subprocess
@@ -173,4 +172,6 @@ def test_a_mistake_is_refused_before_the_run(job, tmp_path, monkeypatch):
     with pytest.raises(edge_sdk.EdgeError, match="did you mean 'mlflow'") as raised:
         load_job(job, {}, ["tracking.mlflo=https://me:hunter2@127.0.0.1"])
     assert "hunter2" not in str(raised.value) and not (tmp_path / "run").exists()
-    assert "hunter2" not in without_credentials(json.dumps(["x://a:b@hunter2@c", "http://127.0.0.1/join/j#hunter2.0"]))
+    for address in "x://a:b@hunter2@c", "http://127.0.0.1:1/join/j#hunter2.0", "http://me:hunter2":
+        assert "hunter2" not in without_credentials(f"at {address!r}")
+    assert without_credentials(plain := "http://127.0.0.1:5000/a, http://[::1]:5000 and sqlite:///a.db") == plain

@@ -21,7 +21,7 @@ from tests.support.hosting import eventually
 pytestmark = pytest.mark.slow
 
 LR = "train.components.trainer.args.lr"
-RATES = [0.1, 0.05, 0.2, 1e-4, 3e38, 0.15]
+RATES = [0.1, 0.05, 3e38, 0.2, 1e-4, 0.15]
 
 
 @pytest.fixture
@@ -61,11 +61,12 @@ def test_a_grid_shares_its_work_and_its_best_trial_repeats(job, tmp_path, monkey
     trials = facts["trials"]
     assert [trial["values"][LR] for trial in trials] == RATES
     assert [(trial["state"], trial["rounds"]) for trial in trials[:5]] == [
-        *[("finished", 4)] * 3,
+        *[("finished", 4)] * 2,
+        ("failed", 1),
+        ("finished", 4),
         ("stopped", 1),
-        ("failed", 0),
     ]
-    assert "NaN" in trials[4]["error"] and trials[5]["score"]
+    assert "NaN" in trials[2]["error"] and trials[5]["score"]
     assert facts["best"] == min((each for each in trials if each["state"] == "finished"), key=lambda x: x["score"])
     assert facts["chosen_by"] == {"metric": "loss", "source": "test", "mode": "min"} and facts["privacy"] is None
     assert json.loads((tmp_path / "out/sweep.json").read_text()) == facts
@@ -109,7 +110,7 @@ def test_a_sweep_that_is_killed_goes_on_with_the_same_trials(job, tmp_path):
     keys, out = {"over": {LR: RATES}, "federation": {"rounds": 40}}, tmp_path / "killed"
     command = [*COMMAND, "sweep", job, "--out", out, "--over", f"{LR}={RATES}", "--set", "federation.rounds=40"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-        eventually((out / "trials/003/history.jsonl").exists, 240)
+        eventually((out / "trials/004/history.jsonl").exists, 240)
         process.kill()
     assert not (out / "sweep.json").exists()
     assert outcomes(sweep(job, out, **keys).trials) == outcomes(sweep(job, tmp_path / "whole", **keys).trials)
