@@ -117,8 +117,8 @@ def test_a_table_is_gathered_by_client(cli):
     assert [path.name for path in Path("new").iterdir()] == ["people.sqlite"]
 
 
-def test_features_leave_a_column_with_gaps_unread(cli):
-    Path("notes.csv").write_text("id,note,speed,label\na,,1,0\nb,4,2,1\nb,5,3,1\n")
+def test_features_leave_a_column_with_a_slip_unread(cli):
+    Path("notes.csv").write_text("id,note,speed,label\na,4l,1,0\nb,4,2,1\nb,5,3,1\n")
 
     mistake = cli("data", "convert", "notes.csv", "out.db", "--client", "id").mistake
 
