@@ -24,7 +24,7 @@ from host.settings import Mode, ScoreSource
 MAX_TRIALS = 1000
 DEFAULT_TRIALS = 20
 
-_FIXED = ("sweep", "tracking", "name", "emulator.backend", "emulator.address")
+_FIXED = ("sweep", "analysis", "tracking", "name", "emulator.backend", "emulator.address")
 
 
 class Range(Schema):

@@ -33,11 +33,11 @@ def write_outcome(draft: Draft, job: Job, folder: SweepFolder, *, is_interrupted
         stopped="interrupted" if is_interrupted else "finished",
         search="grid" if job.sweep.is_grid else "optuna",
         chosen_by=criterion and {"metric": criterion.metric, "source": criterion.source, "mode": criterion.mode},
-        best=best and rows[best.number],
+        best=rows[best.number] if best else None,
         trials=list(rows.values()),
         privacy=composed([trial.cost for trial in folder.trials if trial.cost]),
         folder=folder.path,
-        job=best and _write_job(draft, best, folder.path),
+        job=_write_job(draft, best, folder.path) if best else None,
         report=folder.path / REPORT,
     )
     table = [_row(facts, is_best=facts is result.best) for facts in result.trials]
@@ -88,7 +88,7 @@ def _write_job(draft: Draft, best: Trial, folder: Path) -> Path:
         f"# Trial {best.number} of the sweep in this folder, which scored best.\n{as_yaml(_plain(keys, '', left_out))}"
     )
     if left_out:
-        note = f"lacks what only Python can give, so pass it as keywords again: {', '.join(left_out)}"
+        note = f"lacks {', '.join(left_out):.200}, which only Python can give; pass each as in model={{'build': ...}}"
         logger.warning(f"{folder / BEST_JOB} {note}")
         text = f"# This job {' '.join(note.split())}\n{text}"
     write_atomically(folder / BEST_JOB, text.encode())
@@ -97,9 +97,11 @@ def _write_job(draft: Draft, best: Trial, folder: Path) -> Path:
 
 def _in_a_file(value: Any, folder: Path, key: str) -> Any:
     """Return a key of `data` as it is or, if it is a dict of plain arrays, the name of a file that now holds them."""
-    if key not in ("path", "test_path") or not isinstance(value, Mapping):
+    if key not in ("path", "test_path") or isinstance(value, Path):
         return value
-    if not all(isinstance(array, np.ndarray) and not array.dtype.hasobject for array in value.values()):
+    if not isinstance(value, Mapping) or any(
+        not isinstance(x, np.ndarray) or x.dtype.hasobject for x in value.values()
+    ):
         return _Live()
     name = f"{BEST_DATA}/{key}.npz"
     with replacing(folder / name) as file:

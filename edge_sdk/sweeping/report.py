@@ -94,7 +94,7 @@ def _tried(
     """Say how each listed value fared, or where in its range the best value lies."""
     if isinstance(values, Range):
         drawn = sorted(trial.values[key] for trial in ranked)
-        lines = [f"{drawn[0]} to {drawn[-1]}, from {values.low} to {values.high}{' on a log scale' * values.log}"]
+        lines = [f"{drawn[0]} to {drawn[-1]}, drawn from {values.low} to {values.high}{' on a log scale' * values.log}"]
         if best and len(drawn) > 2 and best.values[key] in (drawn[0], drawn[-1]):
             lines.append("The best is at one end, so a wider range may do better.")
         return lines
@@ -132,5 +132,7 @@ def _notes(job: Job, result: SweepResult) -> Iterator[tuple[str, list[str]]]:
         yield "Privacy", statement(result.privacy, result.chosen_by["source"])
     if result.job:
         is_secret = result.privacy and "seeded_noise" not in result.privacy
-        repeats = "trains as the best trial did, but for fresh noise" if is_secret else "repeats it bit for bit"
+        repeats = (
+            "trains as the best trial did, but for fresh noise" if is_secret else "repeats the best trial bit for bit"
+        )
         yield "The best job", [f"{result.job.name}, beside this page, is a plain job that {repeats}."]

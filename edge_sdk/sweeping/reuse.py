@@ -20,6 +20,7 @@ from edge_sdk.bundling import config_of, manifest_of_run
 from edge_sdk.emulator.engines import Engine, TorchEngine, load_model
 from edge_sdk.job import Job, load_plugins
 from edge_sdk.job.columns import is_private
+from edge_sdk.job.conflicts import has_private_scores
 from edge_sdk.job.data import JobData, load_data
 from edge_sdk.sweeping.search import Values
 from host.home import signing_key
@@ -94,4 +95,4 @@ def _compiled_part(job: Job) -> str:
         return {key: value for key, value in (component.get("args") or {}).items() if key not in free}
 
     train = job.train | {"components": [each | {"args": compiled_args(each)} for each in components]}
-    return json.dumps([train, job.privacy and job.privacy.mode])
+    return json.dumps([train, job.privacy and job.privacy.mode, has_private_scores(job)])

@@ -92,8 +92,8 @@ class _Sweep:
             tell(f"Resuming after {figures.count(len(ended), 'trial')}")
         for trial in filter(self._has_run, ended):  # A tracker may have missed some of them.
             self._feed(job_with(self._draft, trial.values), trial).end(trial.state, trial.rounds)
-        while trial := self._next():
-            folder.save(trial := self._played(trial))
+        while due := self._next():
+            folder.save(trial := self._played(due))
             tell(trial_line(trial, settings.most_trials, folder.terms.criterion))
 
     def _has_run(self, trial: Trial) -> bool:

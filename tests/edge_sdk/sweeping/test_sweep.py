@@ -129,6 +129,13 @@ def test_a_model_is_compiled_for_each_of_its_args_and_users_text_stays_text(job,
     assert_repeats(result, tmp_path / "plain")
 
 
+def test_a_live_model_must_be_passed_to_the_best_job_again(job, tmp_path, caplog):
+    exec(MODEL, names := {})
+    result = sweep(job, tmp_path / "out", over={"model.args.width": [3]}, model=names["build"])
+    assert "lacks model.build, which only Python can give" in caplog.text
+    assert_repeats(result, tmp_path / "plain", model={"build": names["build"]})
+
+
 def test_under_privacy_the_trials_compose(job, tmp_path, monkeypatch, caplog):
     compiled = spy(monkeypatch, bundling, "bundle_for")
     keys = {"privacy": {"mode": "central", "max_participations": 4}, "emulator": {"seeded_noise": True}}
