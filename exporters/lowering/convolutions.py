@@ -31,8 +31,9 @@ def prepare(graph: Graph, rows: int) -> Graph:
 def _mark_rounding(graph: Graph) -> Graph:
     """Say in each convolution's `rounding` how much more than a plain sum it may round.
 
-    A gradient may round freely. An activation decides which ReLUs are open, so it may round little more than PyTorch's.
-    Unless a mean is taken from it, it must also be exactly 0 where its patch is, as on an image's black background.
+    A gradient may round freely, unless it may have zeros that the optimizer needs to be exact. An activation decides
+    which ReLUs are open, so it may round little more than PyTorch's. Unless a mean is taken from it, it must also be
+    exactly 0 where its patch is, as on an image's black background.
     """
     users, deciding = graph.users(), set[Value]()
     for node in reversed(users):
@@ -42,8 +43,11 @@ def _mark_rounding(graph: Graph) -> Graph:
     def visit(node: Value, args: tuple[Value, ...]) -> Value:
         if node.op not in OPERATIONS:
             return node.with_args(args)
-        is_activation = node.op == "conv" or (node.is_batched and node in deciding)
-        rounding = ("little" if _is_centred(node, users) else "none") if is_activation else "any"
+        if node.op == "conv" or (node.is_batched and node in deciding):
+            rounding = "little" if _is_centred(node, users) else "none"
+        else:
+            has_zeros = node.op == "conv_weight_grad" or not _is_dense(node.args[0])
+            rounding = "none" if has_zeros and node.attrs.get("keeps_zeros") else "any"
         return replace(node, args=args, attrs=node.attrs | {"rounding": rounding})
 
     return graph.map(visit)
@@ -54,6 +58,13 @@ def _is_centred(node: Value, users: dict[Value, list[Value | None]]) -> bool:
     while len(users[node]) == 1 and (user := users[node][0]) and user.op in ("add", "reshape"):
         node = user
     return any(user and user.op == "sub" and user.args[1].size < node.size for user in users[node])
+
+
+def _is_dense(grad: Value) -> bool:
+    """Whether a gradient has no zeros to speak of, being a difference, as that which a normalisation passes back is."""
+    if grad.op == "reshape" or (grad.op == "mul" and grad.args[1].size < grad.size):
+        return _is_dense(grad.args[0])
+    return grad.op == "sub"
 
 
 def lower(node: Value, rows: int) -> Value | None:

@@ -1,6 +1,7 @@
 """Algebraic rewrites for any runtime. All but `_exact_probabilities` give the same numbers for less work."""
 
 import math
+from dataclasses import replace
 
 from exporters import ir
 from exporters.ir import Graph, Value, spatial
@@ -9,6 +10,7 @@ from exporters.ir.value import ELEMENTWISE
 from exporters.lowering import cross_entropy, slices
 
 _PASSES_ON = ELEMENTWISE | {"concat", "expand", "narrow", "permute", "reshape"}
+_KEEPS_MISSING = _PASSES_ON | {"gather", "pad", "take", "sum", "max", "min"}
 
 
 def simplify(graph: Graph) -> Graph:
@@ -50,6 +52,24 @@ def as_clamp(node: Value) -> tuple[Value, tuple[float, float]] | None:
         return None
     x, low, high = node.args[0].args[0], ir.constant_scalar(node.args[0].args[1]), ir.constant_scalar(node.args[1])
     return (x, (low, high)) if low is not None and high is not None and low < high and x.shape == node.shape else None
+
+
+def mark_tests_of_data(graph: Graph) -> Graph:
+    """Mark as `exact` each comparison of the batch's own values, where NaN may stand for one that is missing.
+
+    A back end may do any other comparison by arithmetic, which gives NaN for NaN. After a layer, that means divergence.
+    """
+    data = set[Value]()
+
+    def visit(node: Value, args: tuple[Value, ...]) -> Value:
+        batched = [arg for arg in node.args if arg.is_batched]
+        if node.is_batched and (not args or node.op in _KEEPS_MISSING) and data.issuperset(batched):
+            data.add(node)
+            if node.op in ("less", "less_equal"):
+                return replace(node, args=args, attrs={"exact": True})
+        return node.with_args(args)
+
+    return graph.map(visit)
 
 
 def _relu_input(x: Value) -> Value | None:

@@ -12,7 +12,7 @@ function is also cut in two:
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -201,6 +201,8 @@ class _Tracer:
             self._inputs["random", str(index)] = _slot("random", str(index), draws), draws
         outputs = self._outputs.values()
         graph = Graph((), tuple(value for _, value in outputs)).deduplicate()
+        if self._step.optimizer.kind is not torch.optim.SGD:
+            graph = graph.map(_keeping_zeros)
         needed = set(graph.nodes())
         inputs = [
             (slot, value)
@@ -209,6 +211,13 @@ class _Tracer:
         ]
         graph = Graph(tuple(value for _, value in inputs), graph.outputs)
         return Trace(graph, tuple(slot for slot, _ in inputs), tuple(slot for slot, _ in outputs))
+
+
+def _keeping_zeros(node: Value, args: tuple[Value, ...]) -> Value:
+    """Mark a convolution's gradient whose zeros must be exact, as Adam would turn rounding into a whole step."""
+    if node.op not in ("conv_input_grad", "conv_weight_grad"):
+        return node.with_args(args)
+    return replace(node, args=args, attrs=node.attrs | {"keeps_zeros": True})
 
 
 def batch_slots(role: Any, specs: Mapping[str, Feature | Label]) -> list[Slot]:

@@ -7,7 +7,7 @@ import math
 
 from exporters import ir
 from exporters.ir import Graph, Value
-from exporters.lowering.rewrites import as_clamp, view
+from exporters.lowering.rewrites import as_clamp, mark_tests_of_data, view
 
 _FINITE = 1e30  # A difference from a number under this never overflows to a wrong sign or comes to NaN.
 _LONG_RUN = 256  # Elements.
@@ -23,7 +23,7 @@ def apply(graph: Graph) -> Graph:
         rule = _RULES.get(node.op)
         return (rule and rule(node)) or node
 
-    return graph.map(visit).deduplicate()
+    return mark_tests_of_data(graph).map(visit).deduplicate()
 
 
 def _apply(op: str, *operands: ir.Operand) -> Value:
@@ -65,7 +65,7 @@ def _mask(test: Value) -> Value:
 
 
 def _has_limit(test: Value) -> bool:
-    limits = [limit for limit in map(ir.constant_scalar, test.args) if limit is not None]
+    limits = [limit for limit in map(ir.constant_scalar, test.args) if limit is not None and "exact" not in test.attrs]
     return test.args[0].dtype == "float32" and any(abs(limit) < _FINITE for limit in limits)
 
 

@@ -9,7 +9,7 @@ from exporters import ir
 from exporters.ir import Graph, Value, spatial
 from exporters.ir.batch import size_at
 from exporters.ir.spatial import Window
-from exporters.lowering.rewrites import as_clamp, under_reshape, view
+from exporters.lowering.rewrites import as_clamp, mark_tests_of_data, under_reshape, view
 
 _LONG_RUN = 128  # Elements. To start a run of memory takes as long as to pass over this many.
 _LARGE = 1 << 14  # Elements. Under this, another node costs more than it saves.
@@ -17,6 +17,7 @@ _STEEP = 3e38  # Only a subnormal falls short of 1 when it is multiplied by this
 
 
 def apply(graph: Graph, rows: int) -> Graph:
+    graph = mark_tests_of_data(graph)
     users = graph.users()
 
     def visit(old: Value, args: tuple[Value, ...]) -> Value:
@@ -49,6 +50,8 @@ def _ramp(x: Value, slope: float, offset: float) -> Value:
 
 def _step(test: Value) -> Value | None:
     """Give the mask of an activation's gradient as ones and zeros, with ramps too steep for a float to land on."""
+    if any(each.attrs.get("exact") for each in (test, *test.args)):
+        return None
     if test.op == "and" and all(each.op == "less" for each in test.args):
         (low, x), (same, high) = (each.args for each in test.args)
         above, below = _beyond(x, low, 1), _beyond(x, high, -1)

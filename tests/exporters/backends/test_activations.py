@@ -1,5 +1,7 @@
 """Clamps and their masks are fused into fewer passes, which must not move a limit by as much as one float."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -24,3 +26,15 @@ def test_clamps_and_their_gradients_at_their_limits(engine):
     for (name, limits), given in zip(CASES, run_graph(ir.Graph((x,), tuple(outputs)), engine, numbers), strict=True):
         expected = getattr(torch.ops.aten, name)(*[tensor * 0 + 2] * ("backward" in name), tensor, *limits)
         np.testing.assert_allclose(given, expected, rtol=1e-6, atol=0 if limits else 1e-6, err_msg=f"{name} {limits}")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_missing_value_fails_every_comparison(engine):
+    def tests(x, both, size):
+        return x > 0, x <= 1, both(x > 0, x < 6), size(x - 1) < 3
+
+    numbers, x = np.array([np.nan, -4, 0.5, 2, np.inf], np.float32), ir.placeholder("x", (ir.BATCH,), "float32")
+    ours = tests(x, partial(ir.elementwise, "and"), partial(ir.elementwise, "abs"))
+    graph = ir.Graph((x,), tuple(ir.where(test, x, 7) + test for test in ours))
+    for given, test in zip(run_graph(graph, engine, numbers), tests(numbers, np.logical_and, abs), strict=True):
+        np.testing.assert_array_equal(given, np.where(test, numbers, 7) + test)

@@ -15,7 +15,7 @@ from exporters import ir
 from exporters.ir import spatial
 from exporters.ir.lengths import Length
 from exporters.lowering import convolutions, depthwise, im2col, tiles, winograd
-from tests.support.compiling import Lambda, assert_trains_as_pytorch, normal, run_graph
+from tests.support.compiling import Lambda, assert_trains_as_pytorch, compile_model, normal, run_graph, train_config
 
 
 def passes(sizes, kernel, stride=1, padding=0, dilation=1, *, inputs=3, outputs=3, groups=1):
@@ -136,6 +136,19 @@ def test_a_network_of_every_kind_of_block_trains_as_in_pytorch(monkeypatch):
     )
     assert_trains_as_pytorch(model, normal(2, 8, 7), rows=(8, 3))
     assert set(tilings) == set(convolutions.OPERATIONS)
+
+
+@pytest.mark.slow
+def test_a_gradient_of_zero_moves_no_weight_under_an_optimizer_that_ignores_scale(monkeypatch):
+    """The packager would refuse the model otherwise. Only the gradient that comes from the BatchNorm has no zeros."""
+    torch.manual_seed(0)
+    tilings, lower = [], winograd.lower
+    monkeypatch.setattr(winograd, "lower", lambda node, tiling: tilings.append(node.op) or lower(node, tiling))
+    monkeypatch.setattr(convolutions, "_cost_by_patches", lambda node, rows: math.inf)
+    first, second, third = (nn.Conv2d(8, 8, 3, padding=1) for _ in range(3))
+    layers = first, nn.ReLU(), second, nn.BatchNorm2d(8), nn.ReLU(), third, nn.ReLU(), nn.Flatten(), nn.Linear(32, 3)
+    compile_model(nn.Sequential(*layers), (8, 2, 2), train_config(("Adagrad", {})))
+    assert [op for op in tilings if op != "conv"] == ["conv_input_grad"]
 
 
 @pytest.mark.slow
