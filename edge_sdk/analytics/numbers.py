@@ -81,7 +81,8 @@ def finer_edges(powers: Answer) -> tuple[float, ...] | None:
     spare = {at + side for at in used if at != _ZERO for side in (-1, 1) if 1 < at + side < len(POWERS_OF_TWO)}
     pieces = dict.fromkeys(spare, _SPARE_PIECES) | dict.fromkeys(used, max(_FINE_BINS // len(used), 1))
     cuts = (
-        np.linspace(*POWERS_OF_TWO[at - 1 : at + 1], 2 if at == _ZERO else count + 1) for at, count in pieces.items()
+        np.linspace(POWERS_OF_TWO[at - 1], POWERS_OF_TWO[at], 2 if at == _ZERO else count + 1)
+        for at, count in pieces.items()
     )
     return (_ANY_NUMBER, *np.unique(np.concatenate(list(cuts))).tolist())
 

@@ -104,8 +104,8 @@ def _bin_label(each: Bin) -> str:
 def _bars(rows: list[tuple[str, Estimate, bool]], examples: float) -> Iterator[Bar]:
     widest = max(count.high for _, count, _ in rows) or 1
     for label, count, is_value in rows:
-        lengths = (round(100 * each / widest, 2) for each in (count.value, count.low, count.high))
+        length, low, high = (round(100 * each / widest, 2) for each in (count.value, count.low, count.high))
         share, margin = (
             each / max(examples, 1) for each in (count.value, max(count.high - count.value, count.value - count.low))
         )
-        yield Bar(label, f"{share:.1%} ± {100 * margin:.1f}", *lengths, is_value)
+        yield Bar(label, f"{share:.1%} ± {100 * margin:.1f}", length, low, high, is_value)

@@ -146,7 +146,12 @@ def load_encoded(job: Job, encodings: Mapping[str, Encoding]) -> JobData:
     assert job.data
     is_by_label = job.data.partition and job.data.partition.is_by_label
     data = job.data.replace(features=None, columns=None) if is_by_label else _unlabelled(job.data)
-    keys = {"privacy": None, "train": {"components": []}, "inputs": None, "evaluation": EvaluationSettings()}
+    keys: dict[str, object] = {
+        "privacy": None,
+        "train": {"components": []},
+        "inputs": None,
+        "evaluation": EvaluationSettings(),
+    }
     job = job.replace(data=data, **keys, **({} if is_by_label else {"objective": "model", "classes": None}))
     if isinstance(source := _open(job, data, "path", data.split), RowSource):
         _require_devices(job, data)
