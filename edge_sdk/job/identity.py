@@ -17,6 +17,8 @@ from host.settings import Federation
 from host.store.identity import JobIdentity
 
 _SOURCES = ("model", "objective", "data")
+_SPELT_OUT = ("model.args", "train.", "federation.", "evaluation.")
+"""The maps that hold settings, and never arrays."""
 _LONGEST_VALUE = 200
 _SECRET = re.compile(r"(token|secret|password|key)$", re.IGNORECASE)
 
@@ -58,7 +60,7 @@ def plugin_digests(plugins: Sequence[Plugin]) -> dict[str, str]:
 
 def _in_words(value: object, key: str) -> Iterator[tuple[str, str]]:
     """Yield each key beneath `key` that is set, with its text. Reports get shared, so no folder or secret shows."""
-    if isinstance(value, Schema) or (key.startswith(("model.args", "train.")) and isinstance(value, dict)):
+    if isinstance(value, Schema) or (key.startswith(_SPELT_OUT) and isinstance(value, dict)):
         for name, inner in dict(value).items():
             yield from _in_words(inner, f"{key}.{name}")
     elif isinstance(value, str) and _SECRET.search(key):
