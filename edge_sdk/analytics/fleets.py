@@ -82,8 +82,8 @@ class HostedFleet:
         self._job, self._terms, self._host, self._name, self._note = job, terms, host, name, out / SUBMITTED
         self._population = population = host.population(name).status()
         self._key = signing_key(current_key(population, key))
-        self._floor = floor = population["floor"] and PrivacyPolicy(**population["floor"])
-        cost = floor and epsilon_for(terms.mu * terms.passes**0.5, floor.delta)
+        self._floor = floor = PrivacyPolicy(**population["floor"]) if population["floor"] else None
+        cost = epsilon_for(terms.mu * terms.passes**0.5, floor.delta) if floor else 0.0
         if floor and floor.epsilon and cost > floor.epsilon * (1 + SLACK):
             raise JobError(
                 f"{job.origin}: the analysis is below the population's privacy floor, since it can cost a device "
@@ -106,7 +106,7 @@ class HostedFleet:
 
     def play(self, asked: Pass) -> Sums:
         devices = self._submitted.devices
-        privacy = self._terms.settings(devices, self._floor and self._floor.min_survivors)
+        privacy = self._terms.settings(devices, self._floor.min_survivors if self._floor else None)
         job = job_for(self._job.replace(data=None), asked, privacy, devices)
         with tempfile.TemporaryDirectory(prefix="edge-sdk-analysis-") as folder:
             served = self._submit(job, asked, Path(folder))
