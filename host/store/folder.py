@@ -18,7 +18,7 @@ import filelock
 from device_runtime.bundle.archive import Bundle
 from device_runtime.engines.interface import Model
 from device_runtime.files import write_atomically
-from device_runtime.tensors import Tensors
+from device_runtime.tensors import Tensors, size_in_bytes
 from host.records import RoundRecord, SeededNoise
 from host.store.columns import write_columns
 from host.store.identity import JobIdentity, differences
@@ -177,7 +177,9 @@ class RunFolder:
                     draft.unlink()
 
     def _open_store(self) -> SqliteStore:
-        return self._cleanup.enter_context(closing(SqliteStore.open(self.path, served=self.job.is_served)))
+        weights_bytes = 0 if self.job.is_served else size_in_bytes(self._start.weights)  # A host keeps them in files.
+        store = SqliteStore.open(self.path, served=self.job.is_served, commit_bytes=weights_bytes)
+        return self._cleanup.enter_context(closing(store))
 
     @cached_property
     def _start(self) -> Checkpoint:

@@ -47,7 +47,7 @@ logger = logging.getLogger(__name__)
 _LOG, _LOG_INDEX, _JOURNAL = f"{DATABASE}-wal", f"{DATABASE}-shm", f"{DATABASE}-journal"
 
 _SIGNS_OF_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")
-_PART_BYTES = 64 << 20  # SQLite refuses a value past 1 GB.
+_LARGE_BYTES, _LARGE_PAGE_BYTES = 1 << 20, 1 << 16
 _COPY_TRIES = 20
 
 # Each of these takes all of a commit's rows as one JSON object, because every statement must win Python's lock back
@@ -88,10 +88,16 @@ class SqliteStore(EmulationStore, ServiceStore):
             (folder / DATABASE).chmod(0o600)
 
     @classmethod
-    def open(cls, folder: Path, *, served: bool) -> Self:
-        """Open the database in `folder` for writing, and check its format and its pages."""
+    def open(cls, folder: Path, *, served: bool, commit_bytes: int = 0) -> Self:
+        """Open the database in `folder` for writing, and check its format and its pages.
+
+        An empty one gets large pages if each commit will write many `commit_bytes`, since every page is a system call.
+        """
         store = cls(folder, _address(folder / DATABASE, "mode=rw"))
         try:
+            if commit_bytes >= _LARGE_BYTES:
+                with store._using() as sql:
+                    sql.execute(f"PRAGMA page_size = {_LARGE_PAGE_BYTES}")
             store._configure(served=served)
         except BaseException:
             store.close()
@@ -374,9 +380,11 @@ class SqliteStore(EmulationStore, ServiceStore):
     def _prepare_for(self, job: JobIdentity) -> None:
         """Finish setting up a writer, once its job is known."""
         # A round lost to a power cut would be played again with other noise, and the two would reveal too much.
-        if job.secret_noise:
-            with self._using() as sql:
+        with self._using() as sql:
+            if job.secret_noise:
                 sql.execute("PRAGMA synchronous = FULL")
+            elif not job.is_served:  # Some builds overwrite all that is deleted, which here is only older weights.
+                sql.execute("PRAGMA secure_delete = FAST")
         if job.is_served:  # Any earlier readers stay open, since another thread may be in the middle of a query.
             self._idle_readers = [self._connect(_address(self._path, "mode=ro"))]
             self._opened_file = self._path.stat()
@@ -438,10 +446,12 @@ def _save_checkpoint(sql: sqlite3.Connection, checkpoint: Checkpoint, lost: Set[
 
 
 def _save_weights(sql: sqlite3.Connection, version: int, weights: Tensors) -> None:
-    content = tensors.encode(weights)
     sql.execute("DELETE FROM weights WHERE version = ?", (version,))
-    sql.executemany("INSERT INTO weights VALUES (?, ?, ?)", ((version, *part) for part in _parts(content)))
-    sql.execute("REPLACE INTO checksums VALUES (?, ?)", (version, zlib.crc32(content)))
+    crc = 0
+    for index, part in _parts(weights):
+        sql.execute("INSERT INTO weights VALUES (?, ?, ?)", (version, index, part))
+        crc = zlib.crc32(part, crc)
+    sql.execute("REPLACE INTO checksums VALUES (?, ?)", (version, crc))
 
 
 def _save_device_states(sql: sqlite3.Connection, states: Mapping[str, DeviceState]) -> None:
@@ -475,12 +485,14 @@ def _save_answers(sql: sqlite3.Connection, state: EvaluationState, new: Answers)
     sql.execute("DELETE FROM answers WHERE version < ?", (min(state.opened, default=state.newest + 1),))
 
 
-def _parts(content: bytes) -> Iterator[tuple[int, memoryview]]:
-    return enumerate(memoryview(content)[start : start + _PART_BYTES] for start in range(0, len(content), _PART_BYTES))
+def _parts(arrays: Tensors) -> Iterator[tuple[int, bytes | memoryview]]:
+    """Cut up the tensors' file. SQLite copies each value twice, which is quick only while that fits the cache."""
+    is_small = tensors.size_in_bytes(arrays) < _LARGE_BYTES
+    return enumerate([tensors.encode(arrays)] if is_small else tensors.encode_in_parts(arrays))
 
 
-def _checked_parts(arrays: Tensors) -> Iterator[tuple[int, memoryview, int]]:
-    return ((index, part, zlib.crc32(part)) for index, part in _parts(tensors.encode(arrays)))
+def _checked_parts(arrays: Tensors) -> Iterator[tuple[int, bytes | memoryview, int]]:
+    return ((index, part, zlib.crc32(part)) for index, part in _parts(arrays))
 
 
 def _joined(parts: list[tuple[bytes, int]], what: str) -> Tensors:
