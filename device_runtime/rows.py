@@ -24,7 +24,7 @@ class Rows(NamedTuple):
     @classmethod
     def of(cls, table: Array) -> Self:
         """Return the rows that are not all zeros."""
-        indices = np.flatnonzero(table.reshape(len(table), -1).any(axis=1)).astype(np.int64)
+        indices = np.flatnonzero(table.any(axis=tuple(range(1, table.ndim)))).astype(np.int64)
         return cls(indices, table[indices])
 
     @property
@@ -42,11 +42,12 @@ class Rows(NamedTuple):
     def plus(self, other: "Rows") -> "Rows":
         """Return the sum of both tables, in this one's type. It may overwrite this one's values."""
         indices, values = self
-        is_new = ~np.isin(other.indices, indices, assume_unique=True)
+        is_new = indices.searchsorted(other.indices) == indices.searchsorted(other.indices, "right")
         if is_new.any():
-            before = np.searchsorted(indices, other.indices[is_new])
-            indices, values = np.insert(indices, before, other.indices[is_new]), np.insert(values, before, 0, axis=0)
-        values[np.searchsorted(indices, other.indices)] += other.values
+            indices = np.sort(np.concatenate([indices, other.indices[is_new]]), kind="stable")
+            values = np.zeros((len(indices), *values.shape[1:]), values.dtype)
+            values[indices.searchsorted(self.indices)] = self.values
+        values[indices.searchsorted(other.indices)] += other.values
         return Rows(indices, values)
 
     def misfit(self, shape: tuple[int, ...]) -> str | None:

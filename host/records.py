@@ -17,6 +17,7 @@ from device_runtime.compression import Codec
 from device_runtime.privacy.guarantee import Guarantee
 from device_runtime.protocol.messages import Cause, Code, Report
 from device_runtime.schema import Schema
+from device_runtime.tensors import Tensors
 from host.settings import ScoreSource
 
 TurnedAway = Literal["no_place", "had_its_share", "resting", "privacy", "paused"]
@@ -148,14 +149,14 @@ class Traffic(Schema):
     bits_up: NonNegativeInt = 0
 
     @classmethod
-    def of_client(cls, down: Codec, up: Codec | None) -> Self:
-        """Return one client's traffic. `up` is None if it sent no update."""
+    def of_client(cls, down: Codec, up: Codec, update: Tensors) -> Self:
+        """Return one client's traffic. Its `update` is empty if it sent none."""
         return cls(
             clients=1,
             elements_down=down.elements,
             bits_down=8 * down.payload_bytes,
-            elements_up=up.elements if up else 0,
-            bits_up=8 * up.payload_bytes if up else 0,
+            elements_up=up.elements if update else 0,
+            bits_up=8 * up.bytes_of(update) if update else 0,
         )
 
 

@@ -23,41 +23,40 @@ class TouchedRows:
         """`holders` are the weight and the optimizer's states that hold those rows, by their places in `slots`."""
         self._name, self._table, self._holders, self._slots = name, table, holders, slots
         [self._weight] = (place for place, slot in holders.items() if slot.role == "weight")
-        self._indices = np.empty(0, np.int64)
-        self._ranks = np.zeros(len(table), np.int32)
-        """Each row's place in the small table, counted from 1. It is 0 for a row that is not there."""
+        self._places: dict[int, int] = {}
+        """Each such row's place in the small table, in the order of those places."""
         for place, slot in holders.items():
-            slots[place] = self._fresh(slot, self._indices)
+            slots[place] = self._fresh(slot, [])
 
     def places_of(self, indices: Array) -> Array:
         """Return where these rows lie in the small table, after adding those that it lacks."""
-        if indices.min() < 0 or indices.max() >= len(self._table):
-            wrong = indices[(indices < 0) | (indices >= len(self._table))][0]
-            raise DataError(f"an example looks up row {wrong} of {self._name!r}, which has {len(self._table):,} rows")
-        if (lacking := indices[self._ranks[indices] == 0]).size:
-            new, count = np.unique(lacking), len(self._indices)
-            self._indices = np.concatenate([self._indices, new])
-            self._ranks[new] = np.arange(count, len(self._indices)) + 1
+        rows, places = indices.ravel().tolist(), self._places
+        if new := [row for row in dict.fromkeys(rows) if row not in places]:
+            if wrong := [row for row in new if not 0 <= row < len(self._table)]:
+                count = len(self._table)
+                raise DataError(f"an example looks up row {wrong[0]} of {self._name!r}, which has {count:,} rows")
+            places.update({row: place for place, row in enumerate(new, len(places))})
             for place, slot in self._holders.items():
                 self._slots[place] = np.concatenate([self._slots[place], self._fresh(slot, new)])
-        return np.asarray(self._ranks[indices] - 1, np.int64, order="C")
+        return np.array([places[row] for row in rows], np.int64).reshape(indices.shape)
 
     def rewind(self) -> None:
-        self._slots[self._weight] = self._table[self._indices]
+        self._slots[self._weight] = self._table[list(self._places)]
 
     def whole(self) -> Array:
         """Return the whole table as it has been trained."""
         table = self._table.copy()
-        table[self._indices] = self._slots[self._weight]
+        table[list(self._places)] = self._slots[self._weight]
         return table
 
     def change(self) -> Rows:
         """Return the trained table minus the one that the task began with."""
-        indices = np.sort(self._indices)
-        moved = Rows.of(self._slots[self._weight][self._ranks[indices] - 1] - self._table[indices])
-        return Rows(indices[moved.indices], moved.values)
+        indices = np.fromiter(self._places, np.int64)
+        order = indices.argsort()
+        moved = Rows.of((self._slots[self._weight] - self._table[indices])[order])
+        return Rows(indices[order[moved.indices]], moved.values)
 
-    def _fresh(self, slot: Slot, indices: Array) -> Array:
+    def _fresh(self, slot: Slot, indices: list[int]) -> Array:
         if slot.role == "weight":
             return self._table[indices]
         return np.full((len(indices), *self._table.shape[1:]), slot.initial, slot.dtype)

@@ -177,5 +177,10 @@ def _conditions(job: Job, manifest: Manifest, config: TrainConfig) -> Conditions
             f"{job.origin}: fleet.target_accuracy: this job's outputs are not the scores of classes, so it has no "
             "accuracy; remove it, or have an objective return one"
         )
+    if job.fleet and any(weight.by_row for weight in manifest.weights):
+        logger.warning(
+            "The fleet's times and bytes are those of whole embedding tables. Real devices move only the rows that "
+            "change, so take them as upper bounds"
+        )
     traffic = bytes_per_round(manifest)
     return Conditions(job.seed, job.fleet, Workload(find_trainer(config).epoch, traffic["down"], traffic["up"]))

@@ -194,7 +194,7 @@ class DeviceWorker:
         for client in share:
             result, update, norms = self._play(client, versions[client.task.version])
             if self._setup.use_sizing:
-                result = result._replace(sizing=(worker, Traffic.of_client(self._down, self._up if update else None)))
+                result = result._replace(sizing=(worker, Traffic.of_client(self._down, self._up, update)))
             results.append(result)
             if norms:
                 yield (self._layout.by_row(update), result.report.examples, client.scale), norms

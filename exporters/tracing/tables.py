@@ -29,7 +29,7 @@ class Table(NamedTuple):
     rests: bool
     """Whether the optimizer leaves a row that has no gradient as it is. Weight decay does not."""
     state_rests: bool
-    """Whether that row's state stays as it began too, so that a step need not see the row at all."""
+    """Whether its state stays as it began too, and it has no effect on other rows, so that a step need not see it."""
 
 
 def tables_in(training: Trace, trained: Collection[str], optimizer: OptimizerSpec) -> list[Table]:
@@ -40,8 +40,15 @@ def tables_in(training: Trace, trained: Collection[str], optimizer: OptimizerSpe
         Table(slot.name, value.shape, *_what_rests(optimizer, slot.name, value.rank))
         for slot, value in zip(training.inputs, training.graph.inputs, strict=True)
         if slot.role == "weight" and slot.name in trained and value.rank and value.shape[0] >= LEAST_ROWS
-        if value in readers and all(each and _looks_up(each, value) and each.is_batched for each in readers[value])
+        if _is_read_in_part(value, readers.get(value, ()))
     ]
+
+
+def _is_read_in_part(table: Value, readers: Collection[Value | None]) -> bool:
+    """Whether the examples choose its rows. A whole batch may share some more, as it does sampled negatives."""
+    lookups = [each for each in readers if each and _looks_up(each, table)]
+    shared = [each.size for each in lookups if not each.is_batched]
+    return len(shared) < len(lookups) == len(readers) and 2 * sum(shared) <= table.size
 
 
 def _looks_up(node: Value, table: Value) -> bool:
@@ -49,16 +56,22 @@ def _looks_up(node: Value, table: Value) -> bool:
 
 
 def _what_rests(optimizer: OptimizerSpec, name: str, rank: int) -> tuple[bool, bool]:
-    """Try the optimizer on a table of two rows, of which only the first has a gradient."""
-    table = torch.ones((2,) * rank)
-    table.grad = torch.ones_like(table).index_fill(0, torch.tensor(1), 0)
-    stock = optimizer.build({name: table}, lr=0.5)
-    for _ in range(2):
-        stock.step()
+    """Try the optimizer on a table of two rows, of which only the first has a gradient, and on that row alone."""
+
+    def trained(rows: int) -> tuple[torch.Tensor, torch.optim.Optimizer]:
+        table = torch.ones(rows, *(2,) * (rank - 1))
+        table.grad = torch.zeros_like(table).index_fill(0, torch.tensor(0), 1)
+        stock = optimizer.build({name: table}, lr=0.5)
+        for _ in range(2):
+            stock.step()
+        return table, stock
+
+    (table, stock), (alone, _) = trained(2), trained(1)
     start = stock.defaults.get("initial_accumulator_value", 0)
     states = [each for each in stock.state[table].values() if torch.is_tensor(each) and each.ndim]
     rests = bool((table[1] == 1).all())
-    return rests, rests and all(each.shape == table.shape and (each[1] == start).all() for each in states)
+    is_apart = torch.allclose(table[0], alone[0], atol=1e-6)
+    return rests, rests and is_apart and all(each.shape == table.shape and (each[1] == start).all() for each in states)
 
 
 def on_touched_rows(stages: Mapping[str, Trace], tables: Iterable[Table]) -> dict[str, Trace]:

@@ -64,14 +64,33 @@ def test_the_optimizer_decides_how_much_of_a_table_can_be_left_out(optimizer, tr
     assert ("travels whole" in caplog.text) != travels
 
 
+def test_an_optimizer_that_scales_by_the_whole_tensor_sees_all_of_a_vector_of_biases():
+    model = model_of(lambda self, x: self.bias[x], bias=lambda: nn.Parameter(torch.randn(ROWS)))
+    bundle = assert_trains_as_pytorch(model, below(ROWS, 2), optimizer=("Adafactor", {}), engines=["onnx"])
+    assert by_row(bundle) == ({"bias"}, set())
+
+
+def test_random_negatives_keep_to_the_rows_whether_each_example_has_its_own_or_the_batch_shares_them():
+    def forward(self, x):
+        user = self.table(x[:, 0])
+        if not self.training:
+            return user
+        own, shared = (self.table(torch.randint(ROWS, shape)) for shape in [(x.shape[0],), (3,)])
+        return user * own + user @ shared.T
+
+    bundle = assert_trains_as_pytorch(model_of(forward), below(ROWS, 2), engines=ENGINES)
+    assert by_row(bundle) == ({"table.weight"},) * 2
+
+
 def test_the_warnings_fix_for_weight_decay_works_and_accumulation_keeps_to_the_rows():
     groups = {"param_groups": [{"params": ["table.weight"], "weight_decay": 0}]}
     config = train_config(("AdamW", groups), MSE, gradient_accumulation_steps=2)
     assert by_row(compile_model(plain(), IDS, config)) == ({"table.weight"},) * 2
 
 
-def test_a_table_that_also_scores_every_row_is_an_ordinary_weight(caplog):
-    tied = model_of(lambda self, x: self.table(x).sum(1) @ self.table.weight.T)
+@pytest.mark.parametrize("every_row", [lambda table: table.weight, lambda table: table(torch.arange(ROWS))])
+def test_a_table_that_also_scores_every_row_is_an_ordinary_weight(every_row, caplog):
+    tied = model_of(lambda self, x: self.table(x).sum(1) @ every_row(self.table).T)
     assert by_row(compile_model(tied, IDS)) == (set(), set()) and not caplog.text
 
 

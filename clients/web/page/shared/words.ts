@@ -68,6 +68,8 @@ export function sent({ privacy, sends }: JobInfo): string[] {
       ? `Counts of your values of ${some(sends.counted)}, which can spell those values out${treatment(privacy)}`
       : `Updates: how training here changed the model${treatment(privacy)}`,
     sends.scores.length > 0 && `In each update, the model's scores on your examples: ${some(sends.scores)}`,
+    sends.tables.length > 0 &&
+      `In each update, which items or words your examples hold, as the rows that they use in: ${some(sends.tables)}`,
     sends.buffers.length > 0 &&
       `In each update, figures that the model gathers from your examples: ${some(sends.buffers)}`,
     sends.exampleCount && "How many examples you have",

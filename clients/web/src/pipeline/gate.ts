@@ -16,6 +16,8 @@ const MAX_STAT_NAME = 64;
 export interface Disclosure {
   /** The names of the buffers that travel in the update. The model fills these from the examples. */
   readonly buffers: readonly string[];
+  /** The names of the embedding tables of which the update shows the rows that the examples look up. */
+  readonly tables: readonly string[];
   /** In an analysis, the columns whose values the update counts, and can spell out. */
   readonly counted: readonly string[];
   /** The names of the scores that travel in the update, and are protected as it is. */

@@ -126,6 +126,7 @@ export class Pipeline {
     const buffers = model.manifest.weights.filter((weight) => weight.kind === "buffer" && isUploaded(weight));
     this.sends = {
       buffers: buffers.map(({ name }) => name),
+      tables: model.manifest.weights.filter(({ by_row }) => by_row).map(({ name }) => name),
       counted: model.manifest.component_types.includes(TALLY)
         ? Object.values(encodingsOf(model.manifest)).flatMap(columnsIn)
         : [],

@@ -88,6 +88,7 @@ test("no statistic leaves without noise, whatever the config lists", async () =>
     expect((await run(pipeline)).report).toEqual({ ticket: "t", outcome: "done" });
     expect(pipeline.sends).toEqual({
       buffers: [],
+      tables: [],
       counted: [],
       scores: [],
       exampleCount: false,

@@ -130,6 +130,7 @@ test("statistics are those that `sends` names, and start afresh with each task",
   expect(report.stats).toEqual({ loss: expect.closeTo(Math.LN2, 6), seconds: expect.any(Number), steps: 2 });
   expect(pipeline.sends).toEqual({
     buffers: [],
+    tables: [],
     counted: [],
     scores: [],
     noisedStats: [],
