@@ -15,7 +15,7 @@ from torch import nn
 
 import edge_sdk
 
-ROWS, WIDTH, DEVICES, COHORT, TOUCHED, EXAMPLES, ROUNDS = 100_000, 32, 1000, 100, 20, 60, 4
+ROWS, WIDTH, DEVICES, COHORT, TOUCHED, EXAMPLES, ROUNDS = 100_000, 32, 1000, 100, 20, 60, 10
 
 
 def run(out):

@@ -229,7 +229,7 @@ class ServedJob:
         if file := self._run.bundles.by_hash.get(sha256):
             return file
         if file := self._run.downloads.find(sha256, reversed(self._run.versions.values())):
-            self._committer.state.note_download(file.blob.size)
+            self.note_download(file.blob.size)
             return file
         raise Refused("unknown_blob", "this job has no such file, or has it no longer; check in for a task")
 
@@ -238,8 +238,12 @@ class ServedJob:
         file = self._run.downloads.find(sha256, reversed(self._run.versions.values()))
         if not (patch := file and self._run.patch(held, file)):
             raise Refused("unknown_blob", "this job has no patch between those versions; fetch the whole file")
-        self._committer.state.note_download(patch.size)
+        self.note_download(patch.size)
         return patch
+
+    def note_download(self, size: int) -> None:
+        """Count the bytes of weights that a device is sent, in a job whose downloads differ in size."""
+        self._committer.state.note_download(size)
 
     def suspect_damage(self) -> None:
         """Have the job's files checked now, because one that `blob` or `weights_of` gave could not be read."""

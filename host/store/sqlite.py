@@ -380,11 +380,9 @@ class SqliteStore(EmulationStore, ServiceStore):
     def _prepare_for(self, job: JobIdentity) -> None:
         """Finish setting up a writer, once its job is known."""
         # A round lost to a power cut would be played again with other noise, and the two would reveal too much.
-        with self._using() as sql:
-            if job.secret_noise:
+        if job.secret_noise:
+            with self._using() as sql:
                 sql.execute("PRAGMA synchronous = FULL")
-            elif not job.is_served:  # Some builds overwrite all that is deleted, which here is only older weights.
-                sql.execute("PRAGMA secure_delete = FAST")
         if job.is_served:  # Any earlier readers stay open, since another thread may be in the middle of a query.
             self._idle_readers = [self._connect(_address(self._path, "mode=ro"))]
             self._opened_file = self._path.stat()

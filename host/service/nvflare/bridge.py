@@ -119,6 +119,7 @@ class Bridge:
     async def _task_data(self, task: Task) -> bytes:
         """Return the weights of a task as JSON. They are encoded once for each version."""
         file = self.job.weights_of(task.version)
+        self.job.note_download(file.blob.size)
         async with self._encoding:
             if not self._encoded or self._encoded[0] != task.version:
                 self._encoded = task.version, await asyncio.to_thread(self._encode, file, task)

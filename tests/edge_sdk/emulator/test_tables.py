@@ -52,3 +52,10 @@ def test_an_apps_filter_sees_whole_tables_and_the_upload_is_still_by_row(tmp_pat
     emulate(write_job(tmp_path, plugins=["own.py"], train=train), tmp_path / "run")
     assert_is_dense_fedavg(tmp_path / "run")
     assert_uploads_are_small(tmp_path / "run")
+
+
+def test_sizing_counts_the_rows_that_were_sent_and_a_fleet_says_that_it_times_whole_tables(job, tmp_path, caplog):
+    emulate(job, tmp_path, "emulator.use_sizing=true", "fleet={dropout: 0}", "federation.rounds=1")
+    [record] = history_in(tmp_path)
+    assert sum(worker["bits_up"] for worker in record["sizing"]) == 8 * record["bytes_up"] < TABLE_BYTES
+    assert "take them as upper bounds" in caplog.text

@@ -168,6 +168,13 @@ def test_an_emulated_run_keeps_the_versions_in_use_and_the_one_before_the_newest
     assert store.checkpoint(Losses(state=True)).state == {}
 
 
+def test_tensors_of_several_megabytes_come_back_whole(backend, emulated):
+    large = weights(1) | {"table": np.arange(700_000, dtype=np.float32), "none": np.empty((0, 2), np.float32)}
+    emulated.commit_round(Checkpoint(1, large, state=large), None, {"a": DeviceState(kept=large)}, (), {}, set())
+    checkpoint = (store := backend.after_crash()).checkpoint(Losses())
+    np.testing.assert_equal([checkpoint.weights, checkpoint.state, store.state_of("a").kept], [large] * 3)
+
+
 def test_an_emulated_device_has_its_latest_ledger_and_only_its_latest_tensors(backend, emulated):
     spent = DeviceState(ledger=Ledger(releases=1, mu_squared=1 / 3))
     commit_round(emulated, 1, {"a": spent.replace(kept=weights(1)), HOSTILE: spent.replace(kept=weights(2))})

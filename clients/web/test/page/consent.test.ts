@@ -22,6 +22,7 @@ test.each([
   ["less noise, with no budget", { privacy: UNBOUNDED }, { privacy: { ...UNBOUNDED, noiseMultiplier: 1 } }],
   ["trust in the host", { privacy: { ...CENTRAL, mode: "local" } }, {}],
   ["a count of examples", {}, { sends: { exampleCount: true } }],
+  ["a table's rows", {}, { sends: { tables: ["items.weight"] } }],
   ["another statistic", { sends: { stats: ["loss"] } }, { sends: { stats: ["loss", "seconds"] } }],
 ])("a job with %s asks again, and consent to it covers the stricter one", (_, strict, lax) => {
   expect([covers(job(strict), job(lax)), covers(job(lax), job(strict))]).toEqual([false, true]);

@@ -84,3 +84,23 @@ def test_a_patch_leads_from_any_version_even_one_that_is_gone_and_holds_only_wha
                 job.patch(newest, "0" * 64)
 
     asyncio.run(play())
+
+
+def test_patches_lead_across_a_rollback_and_after_a_restart_from_the_bundle_and_from_kept_versions(folder):
+    def newest_from(job, held, old):
+        newest = job.weights_of(job.status().version)
+        return b"".join(patched(old, b"".join(job.patch(newest.blob.sha256, held).chunks()))) == newest.read_bytes()
+
+    async def play():
+        async with serving(folder, devices_per_round=1, rounds=9, keep_versions=3) as job:
+            files = [(job.weights_of(0).blob.sha256, job.weights_of(0).read_bytes())]
+            for version, row in enumerate((3, 500), 1):
+                await send(job, (await at_work(job, 1))[0], update(row))
+                files.append((job.weights_of(version).blob.sha256, job.weights_of(version).read_bytes()))
+            await job.controls.rollback(1)
+            assert all(newest_from(job, *each) for each in files)
+        async with serving(folder, devices_per_round=1, rounds=9, keep_versions=3) as job:
+            await send(job, (await at_work(job, 1))[0], update(999))
+            assert all(newest_from(job, *each) for each in files)
+
+    asyncio.run(play())

@@ -15,6 +15,7 @@ from host.service.http.transfers import Limits
 from host.service.logs import logging_to
 from host.service.nvflare import bridge
 from host.store.names import LIVE
+from tests.support.fleets import history_in
 from tests.support.live import SHAPES, bare_bundle, filled
 from tests.support.service import serving
 
@@ -219,3 +220,14 @@ def test_a_mistaken_request_is_told_what_is_wrong(peer):
     for platform in "android", "ios":
         assert "training extension" in complaint(device.job(info=f"app_name=demo&platform={platform}"))
     assert peer.admin().json["enrolled"] == 0
+
+
+def test_a_table_travels_whole_both_ways_and_its_download_is_counted(tmp_path):
+    shapes = {"table": (600, 2)}
+    bare_bundle(tmp_path / "given.edge", shapes, tables=["table"])
+    with serving(tmp_path, nvflare=True, shapes=shapes, devices_per_round=1, rounds=2) as peer:
+        flare = Flare(peer)
+        assert flare.report(flare.task(), diff(2, shapes))["status"] == "OK"
+        assert_version_is(peer, 1, 2)
+    [record] = history_in(tmp_path / "run")
+    assert 4800 == record["bytes_up"] <= record["bytes_down"] < 5000
