@@ -112,7 +112,7 @@ def _added(partial: PartialSum, update: Tensors, weight: int, factor: float) -> 
 
 
 def _divided(total: Array, weight: int) -> Array:
-    is_ours = isinstance(total, np.ndarray) and total.flags.writeable  # A worker's sum may be read-only.
+    is_ours = isinstance(total, np.ndarray) and total.flags.writeable  # A worker's or a secure sum may be read-only.
     return np.divide(total, weight, out=total if is_ours else None)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from device_runtime.bundle.manifest import Manifest
 from device_runtime.protocol.link import TAKES_NO_TASK, IdleReason, Session
 from device_runtime.protocol.messages import Blob, Cause, Code, Report, Task, cause_of
-from device_runtime.tensors import Array
+from device_runtime.tensors import Array, read_only
 from host.aggregation.layout import VECTOR
 from host.aggregation.mean import PartialSum
 from host.aggregation.outliers import GroupedSum, ScreenedMean
@@ -388,7 +388,8 @@ class ServedState:
         with self.clock.held():
             if not all(self.is_open(device, report.ticket) for device, report in reports.items()):
                 return False
-            self.total = PartialSum({VECTOR: vector}, len(reports))
+            # If the commit fails, the same vector is received again, so the round's step must not change it.
+            self.total = PartialSum({VECTOR: read_only(vector)}, len(reports))
             for device, report in reports.items():
                 self.receive(device, report)
         self.coordinator.dismiss()
