@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import torch
 
 from device_runtime import tensors
 from device_runtime.bundle import archive
@@ -82,13 +83,13 @@ def verify(draft: Bundle, reference: EagerModel, batches: Sequence[Batch] = ()) 
     real, check = _RealCheck(reference, draft, batches), ReferenceCheck(reference, draft)
     self_test = check.self_test()
     for engine in draft.manifest.engines:
-        _require_agreement(CompiledModel(draft, engine), real, check)
+        _require_agreement(_loaded(draft, engine), real, check)
     if has_term(draft.manifest):
         # At the job's own mu, FedProx's term may move the check's few short steps by less than rounding does.
         mu = _VISIBLE_PULL / check.lr
         stronger = ReferenceCheck(reference.with_proximal_mu(mu), draft)
         for engine in draft.manifest.engines:
-            _require_agreement(CompiledModel(draft, engine).with_proximal_mu(mu), stronger)
+            _require_agreement(_loaded(draft, engine).with_proximal_mu(mu), stronger)
     return self_test
 
 
@@ -104,10 +105,19 @@ def find_verified(path: Path, draft: Manifest, reference: EagerModel, batches: S
         if is_same and not self_test_fault(reference, earlier):
             real = _RealCheck(reference, earlier, batches)
             for engine in earlier.manifest.engines:
-                run_self_test(model := CompiledModel(earlier, engine))
+                run_self_test(model := _loaded(earlier, engine))
                 _require_agreement(model, real)
             return earlier
     return None
+
+
+def _is_large(manifest: Manifest) -> bool:
+    return sum(math.prod(spec.shape) for spec in manifest.weights) >= _LARGE
+
+
+def _loaded(bundle: Bundle, engine: str) -> CompiledModel:
+    """Return a bundle's programs. A large model's take as many threads as PyTorch has had for its answers."""
+    return CompiledModel(bundle, engine, torch.get_num_threads() if _is_large(bundle.manifest) else 1)
 
 
 def _require_agreement(model: CompiledModel, *checks: "ReferenceCheck") -> None:
@@ -139,6 +149,8 @@ class _ReferenceTrial(NamedTuple):
 
     sampled: Trial
     tolerances: dict[str, float]
+    is_steady: bool
+    """Whether the perturbation moved every answer so little that it did not even double a tolerance."""
     answered: _Answered | None
     """The full answers are kept for a case's first trial alone, since the others are seldom needed."""
 
@@ -151,7 +163,7 @@ class ReferenceCheck:
         self._model, self._draft, self._weights = model, draft, weights
         self._shared = [spec.name for spec in manifest.weights if spec.kind == "shared"]
         self._sizes = {name: root_mean_square(array) for name, array in weights.items()}
-        self._is_large = sum(math.prod(spec.shape) for spec in manifest.weights) >= _LARGE
+        self._is_large = _is_large(manifest)
         self._problem = _NOT_FINITE
         self.lr = self._learning_rate(manifest.train.min_batch if self._is_large else min(5, manifest.train.max_batch))
 
@@ -204,9 +216,15 @@ class ReferenceCheck:
         return _overall((root_mean_square(array), array.size) for array in arrays)
 
     def _case(self, first: Trial, at: _End = None) -> list[_ReferenceTrial]:
-        references = filter(None, map(self._reference, self._answered(first, at)))
-        chosen = enumerate(islice(references, _TRIALS - self._is_large))
-        return [each._replace(answered=None) if place else each for place, each in chosen]
+        trials: list[_ReferenceTrial] = []
+        for answered in self._answered(first, at):
+            # Perturbing can only widen a tolerance, so a large model is spared it where it has just changed little.
+            perturbs = not (self._is_large and trials and trials[0].is_steady)
+            if reference := self._reference(answered, perturbs=perturbs):
+                trials.append(reference._replace(answered=None) if trials else reference)
+            if len(trials) == _TRIALS - self._is_large:
+                break
+        return trials
 
     def _answered(self, first: Trial, at: _End = None, *, evaluates: bool = True) -> Iterator[_Answered]:
         first = first.replace(lengths=_lengths(self._draft.manifest.train.lengths, len(first.rows), at))
@@ -258,15 +276,16 @@ class ReferenceCheck:
             name: (_UPDATE_TOLERANCE, floors[name]) if name in floors else (_OUTPUT_TOLERANCE, 1e-6) for name in answers
         }
 
-    def _reference(self, answered: _Answered) -> _ReferenceTrial | None:
-        if not _are_finite(others := self._ask(self._perturbed, answered.trial)):
+    def _reference(self, answered: _Answered, *, perturbs: bool = True) -> _ReferenceTrial | None:
+        if not _are_finite(others := self._ask(self._perturbed, answered.trial) if perturbs else answered.answers):
             return None
-        tolerances, expected = {}, {}
+        tolerances, expected, is_steady = {}, {}, True
         for name, (share, floor) in self._least_tolerances(answered).items():
             mine = answered.answers[name]
             sensitivity = np.asarray(mine - others[name])
             size, moved = root_mean_square(mine), root_mean_square(sensitivity)
             tolerances[name] = share * size + _margin(mine.size) * moved + floor
+            is_steady &= tolerances[name] <= 2 * (share * size + floor)
             if name.startswith(SCALAR):
                 continue
             kept, kept_sensitivity = sample(mine, _STORED_ELEMENTS), sample(sensitivity, _STORED_ELEMENTS)
@@ -276,7 +295,7 @@ class ReferenceCheck:
                 tolerance=float(f"{share * scale + _margin(kept.size) * spread + floor:.2g}"),
             )
             release([mine])
-        return _ReferenceTrial(answered.trial.replace(expected=expected), tolerances, answered)
+        return _ReferenceTrial(answered.trial.replace(expected=expected), tolerances, is_steady, answered)
 
 
 class _RealTrial(Trial):

@@ -86,6 +86,33 @@ def test_a_large_models_self_test_is_one_case_with_a_spare_trial(monkeypatch):
     assert first.rows == spare.rows == (2, 1, 1) and first.seed != spare.seed
 
 
+@pytest.mark.parametrize(("perturbation", "perturbed_trials"), [(verification._PERTURBATION, 1), (0.1, 2)])
+def test_a_spare_trial_is_perturbed_only_if_that_mattered_to_the_first(monkeypatch, perturbation, perturbed_trials):
+    asked, ask = [], verification.ReferenceCheck._ask
+
+    def counted(check, weights, *rest, **options):
+        asked.append(weights is not check._weights)
+        return ask(check, weights, *rest, **options)
+
+    monkeypatch.setattr(verification, "_LARGE", 0)
+    monkeypatch.setattr(verification, "_PERTURBATION", perturbation)
+    monkeypatch.setattr(verification.ReferenceCheck, "_ask", counted)
+    packaged(scores)
+    assert sum(asked) == perturbed_trials
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_large_models_gradient_that_is_wrong_at_one_size_of_batch_is_refused(monkeypatch, rows):
+    def steeper_in_pytorch(model, x):
+        right = scores(model, x)
+        return right + 0.1 * (type(x) is torch.Tensor and len(x) == rows) * (right - right.detach())
+
+    monkeypatch.setattr(probe, "_LARGE", 0)
+    monkeypatch.setattr(verification, "_LARGE", 0)
+    with pytest.raises(CompileError, match="does not train as PyTorch does.* in the update of"):
+        packaged(steeper_in_pytorch)
+
+
 def test_activations_on_disk_give_the_same_gradients(monkeypatch):
     monkeypatch.setattr(spilling, "_SMALLEST_ACTIVATION", 0)
     torch.manual_seed(0)
