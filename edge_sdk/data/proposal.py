@@ -62,6 +62,7 @@ class Column:
             return self._left_out("it is empty")
         filled, words = sum(counts.values()), [key for key in counts if not _is_number(key, self._spellings[key])]
         is_code = _ID_NAME.search(self._name) or any(map(_CODE.fullmatch, self._spellings.values()))
+        is_code = is_code or (not words and self._is_lost_in_float32())
         if not (words or is_code):
             return self._number()
         if sum(counts[key] for key in words if _LIKE_A_DATE.fullmatch(key)) > filled / 2 and (date := self._date()):
@@ -100,6 +101,11 @@ class Column:
     @cached_property
     def _amounts(self) -> Array:
         return self._records.amounts(self._name).values[self._rows]
+
+    def _is_lost_in_float32(self) -> bool:
+        """Whether the numbers are too close for their size to serve as amounts, as long serial numbers are."""
+        values = self._amounts[~np.isnan(self._amounts)]
+        return bool(0 < np.ptp(values) < 1e-6 * np.abs(values).max())
 
     def _number(self) -> NumberRule:
         values = rescaled(self._amounts[~np.isnan(self._amounts)], NumberRule(column=self._name))

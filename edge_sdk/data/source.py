@@ -40,6 +40,8 @@ class Selection:
     split: str | None = None
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """The shape of one example, for features that are stored flat."""
+    raw_besides: Sequence[str] | None = None
+    """If columns are to be encoded, those that are not. The rest may then hold anything, and keep their spelling."""
 
     def open(self, given: Path | InMemory | FederatedData, origin: str) -> "RowSource | ClientSource":
         """Open a file, a folder, or data that is already in memory. `origin` is what messages call it."""
@@ -49,7 +51,9 @@ class Selection:
             return RowSource(records_in_memory(given, origin), self)
         expected = [*self.labels, *filter(None, [self.client]), *self.features]
         only = [*self.features, *self.labels] if self.features and self.labels else None
-        opened = open_dataset(given, expected=expected, only=only, split=self.split, shapes=self.shapes)
+        opened = open_dataset(
+            given, expected=expected, only=only, split=self.split, shapes=self.shapes, raw_besides=self.raw_besides
+        )
         return RowSource(opened, self) if isinstance(opened, Records) else ClientSource(opened, self, origin, given)
 
     def with_training_split(self, path: Path) -> Self:

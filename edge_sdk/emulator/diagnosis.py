@@ -135,10 +135,12 @@ def warn_of_outcome(plan: Plan, summary: RunSummary, affordable_rounds: int) -> 
             f"or scale any large features or target. {IF_HOSTILE}"
         )
     elif _has_learnt_nothing(plan, summary):
-        logger.warning(
-            "The model is hardly more accurate than always guessing the commonest class. Features are never rescaled "
-            "for you, so scale any that are large; then try another lr, or more rounds"
+        advice = (
+            "Encoded columns usually want Adam, which a `train` section must name, or SGD with an lr of 0.1 or more"
+            if plan.model.manifest.encodings
+            else "Features are never rescaled for you, so scale any that are large; then try another lr, or more rounds"
         )
+        logger.warning(f"The model is hardly more accurate than always guessing the commonest class. {advice}")
 
 
 def _has_learnt_nothing(plan: Plan, summary: RunSummary) -> bool:

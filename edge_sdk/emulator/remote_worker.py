@@ -250,4 +250,6 @@ def _fit(data: JobData, manifest: Manifest) -> Population:
             raise DataError(f"the served job takes {source}, unlike this job's data.features; join with the same job")
     if data.encodings != manifest.encodings:
         raise DataError("the served job has other data.columns than this one; join with the same job and data")
+    if manifest.holdout_time and not data.devices.examples.times:
+        raise DataError("the served job has an evaluation.time_column, unlike this one; join with the same job")
     return data.fit(manifest).population

@@ -40,6 +40,9 @@ FILE_IN_FOLDER = "columns.json"
 
 _RULE_FILES = (".json", ".yaml", ".yml")
 
+_Kept = Mapping[tuple[str, str], Rule]
+"""An earlier bundle's rules, in order, by their input and their column."""
+
 
 class TrainingRows(NamedTuple):
     """A table, and which of its rows are not kept for testing."""
@@ -62,19 +65,20 @@ def settle_columns(
     """
     if (given := job.column_rules) is None:
         return job, {}
-    training = training and cache(training)
+    training, kept = training and cache(training), _kept(job, earlier)
     if isinstance(given, Path) and not (given.suffix.lower() in _RULE_FILES or given.is_dir()):
         job, public = _from_public_table(job, given)
-        return job, _encodings(job, _all_auto(job, public.records), lambda: public, earlier)
+        return job, _encodings(job, _all_auto(job, public.records, kept), lambda: public, kept)
     if isinstance(given, Path):
         job, given = _from_rule_file(job, given / FILE_IN_FOLDER if given.is_dir() else given)
     if isinstance(given, str):
-        return job, _encodings(job, _all_auto(job, _allowed(job, training, "auto")().records), training, earlier)
+        records = _allowed(job, training, "auto")().records
+        return job, _encodings(job, _all_auto(job, records, kept), training, kept)
     if both := [name for name in given if folded(name) in map(folded, job.label_names)]:
         raise _fault(job, f"{both[0]!r} is the label, which is not encoded; remove it, and list any `classes`")
     if learner := next((name for name, each in _chosen(job, given).items() if each.learns), None):
         training = _allowed(job, training, f"the rule for {learner!r:.60}")
-    return job, _encodings(job, _chosen(job, given), training, earlier)
+    return job, _encodings(job, _chosen(job, given), training, kept)
 
 
 def written_encodings(job: Job) -> dict[str, Encoding]:
@@ -120,17 +124,30 @@ def _allowed(job: Job, training: Callable[[], TrainingRows] | None, learner: str
     return training
 
 
-def _other_columns(job: Job) -> list[str]:
-    """Return the columns that have a part in the job other than to be encoded."""
-    stacked = [column for name, each in (job.inputs or {}).items() for column in each.columns or [name]]
-    return [*job.label_names, *filter(None, [job.data.client if job.data else None]), *stacked]
+def _kept(job: Job, earlier: Manifest | None) -> _Kept:
+    """Return an earlier bundle's rules. A private job takes none from one that was free to learn from its devices."""
+    if not earlier or (not (earlier.privacy or "Filter.DP" in earlier.component_types) and is_private(job)):
+        return {}
+    return {(name, rule.column): rule for name, each in earlier.encodings.items() for rule in each.rules}
 
 
-def _all_auto(job: Job, records: Records) -> dict[str, ColumnSettings]:
-    others = _other_columns(job)
+def plain_columns(job: Job) -> list[str]:
+    """Return the columns that the model takes as they are: the labels, and those that `inputs` lists."""
+    return [
+        *job.label_names,
+        *(column for name, each in (job.inputs or {}).items() for column in each.columns or [name]),
+    ]
+
+
+def _all_auto(job: Job, records: Records, kept: _Kept) -> dict[str, ColumnSettings]:
+    others = [*plain_columns(job), *filter(None, [job.data and job.data.client])]
     names = records.columns_besides(others) if isinstance(records, Columns) else records.names()
-    names = job.stored_features or tuple(name for name in (*names, *records.late_names) if name not in others)
-    return dict.fromkeys(names, ColumnSettings(type=AUTO))
+    # An earlier model's weights expect its own order, which a later file need not have.
+    order = {column: place for place, (_, column) in enumerate(kept)}
+    found = sorted((*names, *records.late_names), key=lambda name: order.get(name, len(order)))
+    return dict.fromkeys(
+        job.stored_features or (name for name in found if name not in others), ColumnSettings(type=AUTO)
+    )
 
 
 def _chosen(job: Job, rules: Mapping[str, ColumnSettings]) -> Mapping[str, ColumnSettings]:
@@ -149,7 +166,7 @@ def _from_rule_file(job: Job, path: Path) -> tuple[Job, dict[str, ColumnSettings
     except ValidationError as error:
         raise JobError(f"{path}: {explain(error)}") from None
     classes = {name: tuple(sorted(rule.values)) for name, rule in file.columns.items() if rule.values} | file.classes
-    others = set(map(folded, _other_columns(job))) - set(map(folded, job.inputs or ()))
+    others = set(map(folded, plain_columns(job))) - set(map(folded, job.inputs or ()))
     return _with_classes(job, classes), {
         name: rule for name, rule in file.columns.items() if folded(name) not in others
     }
@@ -180,17 +197,14 @@ def _encodings(
     job: Job,
     rules: Mapping[str, ColumnSettings],
     training: Callable[[], TrainingRows] | None,
-    earlier: Manifest | None,
+    kept: _Kept,
 ) -> dict[str, Encoding]:
-    kept = {rule.column: rule for each in earlier.encodings.values() for rule in each.rules} if earlier else {}
     inputs: dict[str, list[Rule]] = defaultdict(list)
     for name, written in rules.items():
-        if not written.learns:
-            inputs[written.input_of(name)].append(written.as_rule(name))
-        elif rule := _as_before(name, written, kept.get(name)) or (
-            training and _learnt(job, name, written, training())
-        ):
-            inputs[written.input_of(name)].append(rule)
+        fed = written.input_of(name)
+        rule = _as_before(name, written, kept.get((fed, name))) if written.learns else written.as_rule(name)
+        if rule := rule or (training and _learnt(job, name, written, training())):
+            inputs[fed].append(rule)
     if not inputs:
         raise _fault(job, "leaves no column for the model to read; give one a rule")
     if not kept and any(each.type == AUTO for each in rules.values()):

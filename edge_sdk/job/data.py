@@ -39,7 +39,7 @@ from edge_sdk.data.partition import RowOwners, TooFewRows, assign_by_partition
 from edge_sdk.data.population import DealtRows, FittedData, PooledRows, SampledRows, StoredClients
 from edge_sdk.data.scan import ExampleReader, pool_clients
 from edge_sdk.data.source import ClientRecords, ClientSource, RowSource, Selection
-from edge_sdk.job.columns import TrainingRows, encoded_feature, is_private, settle_columns, time_column
+from edge_sdk.job.columns import TrainingRows, encoded_feature, is_private, plain_columns, settle_columns, time_column
 from edge_sdk.job.inference import feature_sources, infer_feature, infer_label, require_label_column
 from edge_sdk.job.sequences import settle_sequences
 from edge_sdk.job.settings import DataSettings, Job, JobError
@@ -153,7 +153,7 @@ def load_encoded(job: Job, encodings: Mapping[str, Encoding]) -> JobData:
         "evaluation": EvaluationSettings(),
     }
     job = job.replace(data=data, **keys, **({} if is_by_label else {"objective": "model", "classes": None}))
-    if isinstance(source := _open(job, data, "path", data.split), RowSource):
+    if isinstance(source := _open(job, data, "path", data.split, is_encoded=True), RowSource):
         _require_devices(job, data)
         return _from_rows(job, data, source, encodings)
     return replace(_from_clients(job, data, source, encodings), test=None)
@@ -171,7 +171,7 @@ def column_names(job: Job) -> list[str]:
     if listed := job.stored_features or (isinstance(data.columns, dict) and data.columns):
         return [*listed, *labels]
     records = (
-        Selection(data.client, labels, (), data.split)
+        Selection(data.client, labels, (), data.split, raw_besides=())
         .open(data.path, str(data.path) if isinstance(data.path, Path) else "data.path")
         .records
     )
@@ -213,8 +213,10 @@ def load_test(job: Job, data: DataSettings, manifest: Manifest) -> Dataset | Non
     return _read_test(job, source, manifest.stored_features, manifest.labels).pooled(manifest)
 
 
-def _open(job: Job, data: DataSettings, key: str, split: str | None) -> RowSource | ClientSource:
-    """Open what the section's `key` names, which is `path` or `test_path`."""
+def _open(
+    job: Job, data: DataSettings, key: str, split: str | None, *, is_encoded: bool = False
+) -> RowSource | ClientSource:
+    """Open what the section's `key` names, which is `path` or `test_path`. Data with `columns` always `is_encoded`."""
     if isinstance(given := getattr(data, key), Path):
         origin = str(given) if split is None else f"{given}, split {split!r}"
     elif split is None:
@@ -222,7 +224,8 @@ def _open(job: Job, data: DataSettings, key: str, split: str | None) -> RowSourc
     else:
         raise JobError(f"{job.origin}: data.{key} is not a file, so it has no split {split!r}; leave the split out")
     time = [job.evaluation.time_column] if job.stored_features and job.evaluation.time_column and key == "path" else []
-    return Selection(data.client, job.label_names, (*job.stored_features, *time), split).open(given, origin)
+    features, plain = (*job.stored_features, *time), plain_columns(job) if is_encoded or data.columns else None
+    return Selection(data.client, job.label_names, features, split, raw_besides=plain).open(given, origin)
 
 
 def _open_test(job: Job, data: DataSettings) -> RowSource | ClientSource | None:

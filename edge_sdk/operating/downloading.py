@@ -9,10 +9,12 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from device_runtime.bundle.archive import Bundle
 from device_runtime.errors import EdgeError
 from device_runtime.files import replacing
 from host.service.admin_client import JobClient
 from host.service.download import Origin
+from host.store.columns import write_columns
 from host.store.names import BEST, BUNDLE, DATABASE, HISTORY, MODEL, ORIGIN, REGISTRY, REPORT, TABLE, explaining_faults
 
 logger = logging.getLogger(__name__)
@@ -67,3 +69,4 @@ def _unpack(archive: zipfile.ZipFile, out: Path) -> None:
     for name in _FILES:
         with archive.open(name) as source, replacing(out / name) as copy:
             shutil.copyfileobj(source, copy)
+    write_columns(out, Bundle(out / BUNDLE).manifest)

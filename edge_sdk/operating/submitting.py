@@ -30,9 +30,11 @@ from host import figures, home
 from host.service.admin_client import Facts, HostClient
 from host.service.standing import submission
 from host.service.standing.host import require_above
-from host.store.names import BUNDLE, MODEL
+from host.store.names import BUNDLE, COLUMNS, MODEL
 
 logger = logging.getLogger(__name__)
+
+_KEEP_RULES = f"To encode as that job did, set `columns` to the {COLUMNS} of its `edge-sdk admin HOST download`"
 
 
 class Start(NamedTuple):
@@ -78,6 +80,10 @@ def submit_job(
         _warn_if_weaker(guarantee, host.jobs(name))
     if start:
         _warn_of_inheritance(guarantee, start, population)
+        if prepared.bundle.manifest.encodings != start.manifest.encodings:
+            logger.warning(
+                f"This job encodes its columns otherwise than {start}, whose weights it takes. {_KEEP_RULES}"
+            )
     graph, why_no_graph = _graph_of(prepared, key)
     keys = submission.Submission(
         identity=prepared.settings.identity, keep_versions=keep_versions, why_no_graph=why_no_graph
@@ -131,6 +137,7 @@ def _prepare(job: Job, bundle: Path | None, key: Path | None, start: Start | Non
     except EdgeError as error:
         if start and (origin := f"model.weights ({start.weights})") in str(error):
             problem = str(error).replace(origin, str(start)).partition(". To leave tensors")[0]
+            problem += f". {_KEEP_RULES}" if start.manifest.encodings else ""
             raise EdgeError(
                 f"{problem}. To take a part of that model, get it with `edge-sdk admin HOST download`, and name its "
                 f"{MODEL} in model.weights with `skip` or `into`"

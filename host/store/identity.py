@@ -16,6 +16,7 @@ from device_runtime.bundle.archive import Bundle
 from device_runtime.bundle.eligibility import Eligibility
 from device_runtime.bundle.planning import group_rates
 from device_runtime.bundle.resources import DeviceSettings
+from device_runtime.columns import as_written
 from device_runtime.compression import Compression
 from device_runtime.engines.compiled import CompiledModel
 from device_runtime.engines.interface import Model
@@ -134,6 +135,7 @@ def _settings(job: JobIdentity, bundle: Bundle) -> dict[str, Any]:
         | {"evaluation": job.evaluation.model_dump(mode="json")}
         | fleet
         | {"model": {"frozen_dtype": frozen_dtype(bundle.manifest.weights)}}
+        | {"columns": as_written(bundle.manifest.encodings)}
         | privacy_of(bundle.manifest.privacy)
         | compression_of(bundle.manifest.compression)
         | eligibility_of(bundle.manifest.eligibility)

@@ -22,12 +22,13 @@ def open_dataset(
     only: Sequence[str] | None = None,
     split: str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    raw_besides: Sequence[str] | None = None,
 ) -> Records | FederatedData:
     """Open a file or folder, as rows that are yet to be dealt to clients, or as clients that are read on demand.
 
     `expected` are names by which a table's header is found. `shapes` give one example's shape, which TFF does not
     store. `only` lists all the columns or arrays that will be used, if that is known, so that a folder need read no
-    others.
+    others. With `raw_besides`, a folder of tables gives every other column as text, to be encoded.
     """
     kind = detect(path)
     if kind is Format.TFF:
@@ -45,7 +46,7 @@ def open_dataset(
 
         return SQLiteFederatedData.new(path)
     if kind is Format.FOLDER:
-        return FolderFederatedData(path, expected, only)
+        return FolderFederatedData(path, expected, only, raw_besides)
     return open_rows(path, expected)
 
 

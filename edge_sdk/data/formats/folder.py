@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,8 @@ import numpy as np
 from device_runtime.data.delimited import folded
 from device_runtime.data.records import Records
 from device_runtime.data.table import Columns
+from device_runtime.errors import DataError
+from device_runtime.ragged import Rows, all_values
 from edge_sdk.data.examples import ByClient, ClientId, Examples, InvalidData, count_rows, join, text_as_bytes
 from edge_sdk.data.federated import FederatedData
 from edge_sdk.data.formats.detection import Format, detect, open_rows
@@ -25,14 +28,23 @@ class FolderFederatedData(FederatedData):
     """A folder's files as clients, in the order of their ids, with a feature for each column or array.
 
     Opening it checks every file. `expected` are names by which a table's header is found. With `only`, other columns
-    and arrays are left unread.
+    and arrays are left unread. With `raw_besides`, a table's other columns are text, as a device would encode them: as
+    numbers they could not hold `3+`, the spelling of `3.10`, or every digit of a long id.
     """
 
-    def __init__(self, path: Path, expected: Sequence[str] = (), only: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        expected: Sequence[str] = (),
+        only: Sequence[str] | None = None,
+        raw_besides: Sequence[str] | None = None,
+    ) -> None:
         self._folder, self._files = path.absolute(), _device_files(path)
         first = open_rows(self._folder / next(iter(self._files.values())), expected)
         self._names = tuple(only or first.names())
         self._expected = expected or self._names
+        plain = set(map(folded, self._names if raw_besides is None else raw_besides))
+        self._raw = [name for name in self._names if folded(name) not in plain]
         self._schema = FeatureSchema()
         self._text_columns: set[str] = set()
         self._counts = ByClient[int]()
@@ -63,9 +75,16 @@ class FolderFederatedData(FederatedData):
         return open_rows(self._folder / self._files[client_id], self._expected)
 
     def _read(self, records: Records) -> Examples:
-        examples = dict(join(list(records.chunks(self._names))))
+        examples: dict[str, Rows] = {
+            name: _as_text(records, name) for name in self._raw if isinstance(records, Columns)
+        }
+        if others := [name for name in self._names if name not in examples]:
+            examples |= join(list(records.chunks(others)))
+        for name in others if isinstance(records, Columns) else ():
+            if examples[name].dtype.kind == "f" and np.isnan(all_values(examples[name])).any():
+                records.feature(name, [name])  # Raises, naming the cell that is missing.
         examples |= {name: records.identifiers(name).values for name in self._text_columns}
-        return text_as_bytes(examples)
+        return text_as_bytes({name: examples[name] for name in self._names})
 
     def _resolve_conflicts(self, names: Sequence[str]) -> None:
         """Decide columns that are text in some files and numbers in others.
@@ -88,6 +107,15 @@ class FolderFederatedData(FederatedData):
                 self._open(first_with_text[name]).feature(name, [name])  # Raises, naming the cell that is no number.
             self._text_columns.add(name)
             self._schema.forms[name] = FeatureForm(np.dtype(object), ())
+
+
+def _as_text(records: Records, column: str) -> np.ndarray:
+    """Return a column's cells as text. Numbers lose their commas, which only their own file can explain."""
+    texts = records.cells(column).values.astype(np.dtypes.StringDType())
+    if any("," in text for text in texts.tolist()):
+        with suppress(DataError):
+            return records.amounts(column).values.astype(texts.dtype)
+    return texts
 
 
 def _device_files(folder: Path) -> ByClient[str]:

@@ -3,6 +3,7 @@
 import csv
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -19,6 +20,7 @@ from edge_sdk.job import load_job
 from edge_sdk.job.data import load_data
 
 PRIVATE = {"mode": "local", "epsilon": 8, "clip_norm": 1}
+FILTERED = {"components": [{"type": "Filter.DP", "name": "dp"}], "out_filters": ["@dp"]}
 RULES = {"age": {"type": "number", "fill": 30}, "town": {"type": "category", "values": ["Oslo"]}}
 
 
@@ -61,6 +63,7 @@ def proposed(cells, name="a"):
         ([1, 2, "?", 6], {"type": "number", "fill": 2, "mean": 2.75, "std": 1.92}),
         ([5, 5], {"type": "number", "fill": 5, "mean": 5}),
         (["US", " us", "BR", "NA"], {"type": "category", "values": ["BR", "US"]}),
+        ([10**11 + 1, 10**11 + 2], {"type": "category", "values": ["100000000001", "100000000002"]}),
         (["01234", "98765"], {"type": "category", "values": ["01234", "98765"]}),
         ([0, 1, "3+"] * 3, {"type": "category", "values": ["0", "1", "3+"]}),
         (["1.2.3", "1.10.0"], {"type": "category", "values": ["1.10.0", "1.2.3"]}),
@@ -114,10 +117,42 @@ def test_a_dataset_of_clients_is_encoded_as_its_table_is():
     assert loaded("auto", InMemoryFederatedData(clients), data).encodings == loaded("auto", records, data).encodings
 
 
+def test_a_folder_of_tables_is_encoded_as_each_device_would_encode_its_own(tmp_path):
+    files = {
+        "a": "item,kids,version,price,buys\n1234567890123456789,0,3.10,1.5,1\n1234567890123456788,1,3.1,2,0\n",
+        "b": "item,kids,version,price,buys\n7,3+,,,1\n8,1,,?,0\n9,0,,,0\n",
+        "c": "item;kids;version;price;buys\n7;0;4;2,25;1\n8;1;4;0,5;0\n",
+    }
+    for name, text in files.items():
+        (tmp_path / f"{name}.csv").write_text(text)
+    columns = {"item": {"type": "hash", "buckets": 10**6}, "kids": "category", "version": "category", "price": "auto"}
+    data = loaded(columns, tmp_path, {"client": None, "partition": {"type": "iid", "clients": 1}})
+    assert as_written(data.encodings)["version"]["values"] == ["3.1", "3.10", "4"]
+    own = [Encoder(data.encodings).encode(tmp_path / f"{name}.csv") for name in files]
+    for name, field in data.devices.examples.features.items():
+        np.testing.assert_array_equal(field.values, np.concatenate([each[name] for each in own]))
+
+
+def test_a_file_of_rules_may_encode_the_client(tmp_path):
+    rules = RULES | {"user": {"type": "hash", "buckets": 9}}
+    Path(tmp_path, "columns.json").write_text(json.dumps({"columns": rules}))
+    assert as_written(loaded(tmp_path).encodings) == rules
+
+
+def test_a_later_job_keeps_the_rules_in_their_order_unless_only_it_is_private(tmp_path):
+    earlier = SimpleNamespace(encodings=loaded("auto").encodings, privacy=None, component_types=())
+    later = [dict(reversed(each.items())) | {"town": "Rome"} for each in people()]
+    assert loaded("auto", later, earlier=earlier).encodings == earlier.encodings
+    public = saved(tmp_path / "public.csv", later)
+    assert as_written(loaded(public, earlier=earlier, privacy=PRIVATE).encodings)["town"]["values"] == ["Rome"]
+
+
 @pytest.mark.parametrize(
     ("columns", "keys", "message"),
     [
         ("auto", {"privacy": PRIVATE}, "auto would publish statistics .* `edge-sdk analyze` or a public table"),
+        ("auto", {"privacy": {"mode": "none", "secure_aggregation": True}}, "auto would publish statistics"),
+        ("auto", {"train": FILTERED}, "auto would publish statistics"),
         ({"town": "category"}, {"privacy": PRIVATE}, "the rule for 'town' would publish"),
         ({"age": {"type": "number", "standardise": True}}, {"privacy": PRIVATE}, "the rule for 'age' would publish"),
         (RULES, {"privacy": PRIVATE}, "classes: is required, since the job is private"),
@@ -187,6 +222,9 @@ def test_a_run_its_export_and_a_host_without_data_encode_alike(tmp_path):
     alone = {"columns": run / "columns.yaml", "label": "buys"}
     bundle = Bundle(edge_sdk.package(out=tmp_path / "alone.edge", data=alone, engines="onnx", **keys))
     assert (bundle.manifest.features, bundle.manifest.classes) == (manifest.features, ("no", "yes"))
+
+    with pytest.raises(EdgeError, match=r"columns\.item\.buckets was 8 and is now 7"):
+        edge_sdk.emulate(out=run, data=data | {"columns": columns | {"item": {"type": "hash", "buckets": 7}}}, **keys)
 
     grown = [*records, records[0] | {"age": 999, "town": "Rome"}]
     assert loaded(columns, grown, earlier=manifest).encodings == manifest.encodings != loaded(columns, grown).encodings
