@@ -109,7 +109,7 @@ def test_a_large_models_gradient_that_is_wrong_at_one_size_of_batch_is_refused(m
 
     monkeypatch.setattr(probe, "_LARGE", 0)
     monkeypatch.setattr(verification, "_LARGE", 0)
-    with pytest.raises(CompileError, match="does not train as PyTorch does.* in the update of"):
+    with pytest.raises(CompileError, match=r"does not train as PyTorch does.* in the update of"):
         packaged(steeper_in_pytorch)
 
 
