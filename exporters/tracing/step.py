@@ -117,7 +117,8 @@ def _tracing(step: TrainStep, *, training: bool) -> Iterator["_Tracer"]:
     step.set_mode(training=training)
     module = step.network.module
     is_free = step.trims_packed or any(each.min < each.max for each in step.lengths.values())
-    tracer = _Tracer(step, Recorder(Locator(step.network, step.objective), has_free_lengths=is_free))
+    recorder = Recorder(Locator(step.network, step.objective), has_free_lengths=is_free)
+    tracer = _Tracer(step, recorder, training=training)
     with (
         preserving_attributes(step.network.layers().values()),  # What a layer caches during a trace has no data.
         plain_kernels(),
@@ -133,8 +134,8 @@ def _tracing(step: TrainStep, *, training: bool) -> Iterator["_Tracer"]:
 class _Tracer:
     """Names the inputs and outputs of a recording."""
 
-    def __init__(self, step: TrainStep, recorder: Recorder) -> None:
-        self._step, self.recorder = step, recorder
+    def __init__(self, step: TrainStep, recorder: Recorder, *, training: bool) -> None:
+        self._step, self.recorder, self._is_training = step, recorder, training
         self._own = step.network.tensors() | dict(step.network.placeholders)
         self._inputs: dict[tuple[str, str], tuple[Slot, Value]] = {}
         self._outputs: dict[tuple[str, str], tuple[Slot, Value]] = {}
@@ -201,7 +202,7 @@ class _Tracer:
             self._inputs["random", str(index)] = _slot("random", str(index), draws), draws
         outputs = self._outputs.values()
         graph = Graph((), tuple(value for _, value in outputs)).deduplicate()
-        if self._step.optimizer.kind is not torch.optim.SGD:
+        if self._is_training and self._step.optimizer.kind is not torch.optim.SGD:
             graph = graph.map(_keeping_zeros)
         needed = set(graph.nodes())
         inputs = [

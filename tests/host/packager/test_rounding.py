@@ -14,7 +14,7 @@ from device_runtime.specs import Feature, Weight
 from exporters.models.step import BoundModel
 from host.packager.rounding import store_narrowly
 from tests.exporters.formats.test_templates import delivered, predicted
-from tests.support.compiling import Lambda, assert_trains_as_pytorch, below, compile_model, normal
+from tests.support.compiling import Lambda, assert_trains_as_pytorch, below, compile_model, normal, train_config
 from tests.support.runs import assert_predicts_as, make_run
 
 DTYPES = ("int8", "int4", "float16")
@@ -131,6 +131,16 @@ def test_exports_and_the_promoted_model_have_the_rounded_weights_and_keep_them_n
     assert max(len(promoted), (tmp_path / "model.onnx").stat().st_size) < 0.65 * full_size
     saved = torch.load(edge_sdk.export(tmp_path, tmp_path / "model.pt", format="pytorch").path)
     assert all(saved[name].equal(tensor) for name, tensor in trained.state_dict().items())
+
+
+@pytest.mark.slow
+def test_a_frozen_transposed_convolution_is_exported_after_training_under_adam(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.ConvTranspose2d(16, 16, 2).requires_grad_(False), nn.Flatten(), nn.Linear(144, 3))
+    bundle = compile_model(model, (16, 2, 2), train_config(("Adam", {})), frozen_dtype="int8")
+    model = store_narrowly(BoundModel(model, {}), ("2.weight", "2.bias"), "int8").module
+    trained = make_run(tmp_path, model, inputs := {"x": normal(16, 2, 2)}, bundle=bundle)
+    assert_predicts_as(trained, edge_sdk.export(tmp_path, tmp_path / "model.onnx", format="onnx"), inputs)
 
 
 @pytest.mark.slow
