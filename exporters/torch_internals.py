@@ -137,7 +137,8 @@ def array_of(tensor: Tensor) -> np.ndarray:
         return tensor.numpy()
     held = lazy_clone(tensor)  # The array keeps this, and so its memory, however the tensor is written to later.
     dtype = torch.empty(0, dtype=tensor.dtype).numpy().dtype
-    interface = {"version": 3, "shape": tuple(held.shape), "typestr": dtype.str, "data": (held.const_data_ptr(), True)}
+    address = held.const_data_ptr()  # type: ignore[attr-defined]
+    interface = {"version": 3, "shape": tuple(held.shape), "typestr": dtype.str, "data": (address, True)}
     return np.asarray(SimpleNamespace(__array_interface__=interface, held=held))
 
 

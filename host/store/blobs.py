@@ -98,8 +98,8 @@ class CheckedFile:
     def _of(cls, path: Path, parts: Iterable[bytes | memoryview]) -> Self:
         """Return the file that holds the `parts`, which may be of any sizes."""
         digest, size, crcs = hashlib.sha256(), 0, list[int]()
-        for rest in map(memoryview, parts):
-            digest.update(rest)
+        for part in parts:
+            digest.update(rest := memoryview(part))
             while rest:
                 room = CHUNK_BYTES - size % CHUNK_BYTES
                 piece, rest = rest[:room], rest[room:]

@@ -225,8 +225,8 @@ class _RecordingHost(HostClient):
     def check_in(self, credential: str, last_ticket: str | None = None) -> CheckInResponse:
         return CheckInResponse(status="task", task=self._task, weights=self._weights)
 
-    def upload(self, credential: str, ticket: str, body: bytes) -> Acknowledgement:
-        self._bodies.append(body)
+    def upload(self, credential: str, ticket: str, body: bytes | memoryview) -> Acknowledgement:
+        self._bodies.append(bytes(body))
         if len(self._bodies) <= LOST_ACKNOWLEDGEMENTS:
             raise HostUnavailable("the acknowledgement was lost")
         return Acknowledgement(status="accepted")
