@@ -22,6 +22,7 @@ from device_runtime.specs import FrozenDType, Weight
 from device_runtime.tensors import Array
 from exporters.errors import CompileError
 from exporters.models.step import BoundModel, Stored
+from host.packager import spilling
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,13 @@ def store_narrowly(network: BoundModel, changing: Collection[str], dtype: Frozen
             "model.frozen_dtype: %s stays in float32, since it holds NaN, infinity or values that %s cannot express%s",
             *(repr(unfit[0]), dtype, f", and so do {len(unfit) - 1:,} more" if unfit[1:] else ""),
         )
-    return replace(network, stored=stored | {name: result for name, result in rounded.items() if result})
+    return replace(network, stored=stored | _set_aside({name: result for name, result in rounded.items() if result}))
+
+
+def _set_aside(stored: dict[str, Stored]) -> dict[str, Stored]:
+    """Move the parts to disk if they are large, since they are read only as a bundle is written."""
+    parts = spilling.set_aside({name: array for each in stored.values() for name, array in each.arrays.items()})
+    return {name: Stored(spec, {part: parts[part] for part in arrays}) for name, (spec, arrays) in stored.items()}
 
 
 def _as_it_is(name: str, tensor: Tensor) -> Stored:

@@ -1,5 +1,7 @@
-"""Keeping in temporary files what a large model's check would otherwise hold in memory."""
+"""Keeping in temporary files what packaging a large model would otherwise hold in memory."""
 
+import ctypes
+import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -24,6 +26,12 @@ def set_aside(arrays: Tensors) -> Mapping[str, Array]:
     with suppress(OSError):
         return _Spilled(arrays) if tensors.size_in_bytes(arrays) > _MOST_BYTES_HELD else arrays
     return arrays
+
+
+def trim_heap() -> None:
+    """Give the system the memory that has been freed. glibc would keep whatever lies between blocks in use."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 class _Spilled(Mapping[str, Array]):

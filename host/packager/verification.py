@@ -80,7 +80,10 @@ def verify(draft: Bundle, reference: EagerModel, batches: Sequence[Batch] = ()) 
     The programs are checked on any real `batches` too, of which none is kept.
     """
     # PyTorch answers before any engine is loaded, so that the two do not take memory at once.
-    real, check = _RealCheck(reference, draft, batches), ReferenceCheck(reference, draft)
+    check = ReferenceCheck(reference, draft)
+    # Real numbers may be of any size, and so may their gradients. Real tokens suit the rate that made-up ones do.
+    shares_rate = _is_large(draft.manifest) and not _has_floats(draft.manifest, "feature", "label")
+    real = _RealCheck(reference, draft, batches, check.lr if shares_rate else None)
     self_test = check.self_test()
     for engine in draft.manifest.engines:
         _require_agreement(_loaded(draft, engine), real, check)
@@ -115,9 +118,16 @@ def _is_large(manifest: Manifest) -> bool:
     return sum(math.prod(spec.shape) for spec in manifest.weights) >= _LARGE
 
 
+def _has_floats(manifest: Manifest, *roles: str) -> bool:
+    return any(slot.role in roles and slot.dtype == "float32" for slot in manifest.train.inputs)
+
+
 def _loaded(bundle: Bundle, engine: str) -> CompiledModel:
     """Return a bundle's programs. A large model's take as many threads as PyTorch has had for its answers."""
-    return CompiledModel(bundle, engine, torch.get_num_threads() if _is_large(bundle.manifest) else 1)
+    if not _is_large(bundle.manifest):
+        return CompiledModel(bundle, engine)
+    spilling.trim_heap()
+    return CompiledModel(bundle, engine, torch.get_num_threads())
 
 
 def _require_agreement(model: CompiledModel, *checks: "ReferenceCheck") -> None:
@@ -158,14 +168,15 @@ class _ReferenceTrial(NamedTuple):
 class ReferenceCheck:
     """The trials: several steps down to the shortest batch, one on the longest, and one with some zero gradients."""
 
-    def __init__(self, model: Trainable, draft: Bundle) -> None:
+    def __init__(self, model: Trainable, draft: Bundle, lr: float | None = None) -> None:
         manifest, weights = draft.manifest, draft.local | draft.starting_weights
         self._model, self._draft, self._weights = model, draft, weights
         self._shared = [spec.name for spec in manifest.weights if spec.kind == "shared"]
         self._sizes = {name: root_mean_square(array) for name, array in weights.items()}
         self._is_large = _is_large(manifest)
         self._problem = _NOT_FINITE
-        self.lr = self._learning_rate(manifest.train.min_batch if self._is_large else min(5, manifest.train.max_batch))
+        rows = manifest.train.min_batch if self._is_large else min(5, manifest.train.max_batch)
+        self.lr = lr or self._learning_rate(rows)
 
     @cached_property
     def _cases(self) -> Sequence[Iterable[_ReferenceTrial]]:
@@ -183,7 +194,7 @@ class ReferenceCheck:
             cases.append(self._case(Trial(seed=3 * _SEEDS, lr=lr, rows=rows, split=True)))
         if not all(cases):
             raise CompileError(f"no program can be checked, since on made-up inputs PyTorch itself {self._problem}")
-        has_floats = any(slot.role == "feature" and slot.dtype == "float32" for slot in manifest.train.inputs)
+        has_floats = _has_floats(manifest, "feature")
         if has_floats and (blank := self._case(Trial(seed=2 * _SEEDS, lr=lr, rows=several[1:2], blank=True))):
             cases.append(blank)
         return cases
@@ -248,6 +259,7 @@ class ReferenceCheck:
 
     def _frugally(self, ask: Callable[[], Tensors]) -> Tensors:
         if self._is_large:
+            spilling.trim_heap()
             # The disk may be full, and `torch.func` refuses to run so. A fault of the model's own is met again below.
             with suppress(OSError, RuntimeError), spilling.activations_on_disk():
                 return ask()
@@ -310,9 +322,9 @@ class _RealTrial(Trial):
 class _RealCheck(ReferenceCheck):
     """One case, with a trial for each real batch. PyTorch answers a further trial only if the last one left a doubt."""
 
-    def __init__(self, model: Trainable, draft: Bundle, batches: Sequence[Batch]) -> None:
+    def __init__(self, model: Trainable, draft: Bundle, batches: Sequence[Batch], lr: float | None = None) -> None:
         self._batches = batches
-        super().__init__(model, draft)
+        super().__init__(model, draft, lr)
         self._further = self._answered(Trial(seed=0, lr=self.lr, rows=(1, 1)))
         self._known = list(islice(self._further, 1))
 

@@ -144,7 +144,8 @@ def test_a_copy_shares_memory_until_either_is_written_to():
     np.testing.assert_array_equal(bias, 7)  # The user's own array still points at their tensor.
 
 
-def test_a_model_file_is_widened_as_it_is_written():
+def test_a_model_file_is_widened_as_it_is_written(monkeypatch):
+    monkeypatch.setattr(spilling, "_MOST_BYTES_HELD", 0)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, 64).requires_grad_(False), nn.Linear(64, 3))
     bundle = compile_model(model, (64,), frozen_dtype="int8")
