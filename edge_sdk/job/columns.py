@@ -140,7 +140,7 @@ def plain_columns(job: Job) -> list[str]:
 
 
 def _all_auto(job: Job, records: Records, kept: _Kept) -> dict[str, ColumnSettings]:
-    others = [*plain_columns(job), *filter(None, [job.data and job.data.client])]
+    others = [*plain_columns(job), *filter(None, [job.data.client if job.data else None])]
     names = records.columns_besides(others) if isinstance(records, Columns) else records.names()
     # An earlier model's weights expect its own order, which a later file need not have.
     order = {column: place for place, (_, column) in enumerate(kept)}
