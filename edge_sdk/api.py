@@ -304,7 +304,8 @@ def analyze(
     def fleet_for(terms: Terms) -> Fleet:
         if to is None or population is None:
             return EmulatedFleet(loaded, terms)
-        return HostedFleet(loaded, terms, HostClient(to, plain_http=plain_http), population, _path(key), folder)
+        host = HostClient(to, plain_http=plain_http)
+        return HostedFleet(loaded, terms, host, population, _path(key), folder, overwrite=overwrite)
 
     with _run_folder(out) as folder:
         found = run_analysis(loaded, folder, fleet_for, is_emulated=to is None, overwrite=overwrite)

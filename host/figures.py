@@ -50,10 +50,10 @@ def scores(metrics: dict[str, float]) -> str:
 def of_devices(metrics: Mapping[str, Any]) -> list[str]:
     """Write a DeviceMetrics as a line for the pooled scores and then one for each spread."""
     if metrics.get("rounds"):
-        heard = f"from {count(metrics['devices'], 'update')} in {count(metrics['rounds'], 'round')}"
         lines = [f"{name} {uncertain(name, metrics)}" for name in sorted(metrics["pooled"])]
         told = "with 95% intervals for their noise" if lines else "no score stands out of the noise"
-        return [f"up to round {metrics['version']:,}, {heard}: {told}", *lines]
+        whose = scored_models(metrics["version"], metrics["rounds"])
+        return [f"{whose}, from {count(metrics['devices'], 'update')}: {told}", *lines]
     reasons = {"outliers": "not believed", "empty": "with no examples", "declined": "declined", "failed": "failed"}
     absent = ", ".join(f"{metrics[key]:,} {reason}" for key, reason in reasons.items() if metrics[key])
     heard = f"on {count(metrics['examples'], 'example')} of {count(metrics['devices'], 'device')}"
@@ -62,6 +62,13 @@ def of_devices(metrics: Mapping[str, Any]) -> list[str]:
         f"round {metrics['version']:,}: {pooled}" + (f"; {absent}" if absent else ""),
         *(f"{name}: {_spread(name, each)}" for name, each in sorted(metrics["spread"].items())),
     ]
+
+
+def scored_models(version: int, rounds: int) -> str:
+    """Say which models private scores describe, as in `the models that rounds 18 to 20 began with`."""
+    if rounds == 1:
+        return f"the model that round {version:,} began with"
+    return f"the models that rounds {version - rounds + 1:,} to {version:,} began with"
 
 
 def uncertain(metric: str, metrics: Mapping[str, Any]) -> str:

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from device_runtime.client.runtime import DeviceOptions
-from device_runtime.columns import AMOUNT, HASH, CellRule, Encoding
-from device_runtime.components.tally import COUNTS, Bins, Buckets, Moments
+from device_runtime.columns import AMOUNT, CellRule, Encoding
+from device_runtime.components.tally import COUNTS, Moments
 from device_runtime.data import ArraySource
 from device_runtime.data.encoding import encode
 from device_runtime.data.examples import records_in_memory
@@ -31,27 +31,27 @@ _ASKED = Pass(
     "audit",
     Encoding(dtype="float32", rules=(CellRule(column="canary"),)),
     # At full weight the answers together pass the clip norm, so the clipping is on trial too.
-    [Bins(at=AMOUNT, edges=(0,)), Buckets(at=HASH, buckets=7, most=1), Moments(at=AMOUNT, bounds=(-1, 1), most=1)],
+    [Moments(at=AMOUNT, bounds=(-1, 1), most=1)] * 9,
 )
+_NUMBERS = {1: 1e6, -1: -0.5}
+"""The moments of these two point opposite ways, so once they are clipped no two devices could differ more."""
 
 
 class _Records:
-    """A device with many copies of one number, whose sign is the canary's."""
+    """A device with many copies of the number that goes with the canary's sign."""
 
-    def __init__(self, *, may_be_opposite: bool) -> None:
+    def __init__(self) -> None:
         self.sign, self._cells = 0, {}
-        for sign in (1, -1):
-            records = records_in_memory({"canary": np.full(_RECORDS, sign * 1e6)}, "the canary")
+        for sign, number in _NUMBERS.items():
+            records = records_in_memory({"canary": np.full(_RECORDS, number)}, "the canary")
             self._cells[sign] = encode(records, INPUT, _ASKED.encoding).values
-        up, down = (np.concatenate([each.answer(self._cells[sign]) for each in _ASKED.questions]) for sign in (1, -1))
-        self._direction = up - down if may_be_opposite else up
 
     @property
     def data(self) -> ArraySource:
         return ArraySource(batch_of({INPUT: self._cells[self.sign]}, {}) if self.sign else None)
 
-    def projection(self, tensors: Tensors) -> float:
-        return float(self._direction @ tensors[COUNTS])
+    def projection(self, tensors: Tensors, sign: int) -> float:
+        return float(tensors[COUNTS].sum())
 
 
 class _EveryPass:
@@ -73,5 +73,5 @@ def audit_analysis(job: Job, trials: int, seed: int | None = None) -> AuditVerdi
     with tempfile.TemporaryDirectory(prefix="edge-sdk-audit-") as scratch:
         bundle = package_pass(one, _ASKED, Path(scratch, BUNDLE), signing_key())
         setup = GameSetup(bundle, statement, one.federation, DeviceOptions(), entropy_from(seed))
-        game = setup.game_of(_Records(may_be_opposite=terms.is_local), Path(scratch, "cache"))
+        game = setup.game_of(_Records(), Path(scratch, "cache"))
         return judge(_EveryPass(game, terms), statement, trials)

@@ -3,7 +3,6 @@
 import logging
 import tempfile
 import time
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -38,6 +37,8 @@ from host.store.names import BUNDLE, MODEL
 
 SUBMITTED = "submitted.json"
 _POLL_SECONDS, _REMINDER_SECONDS = 0.5, 30.0
+_OPEN = "running", "paused"
+_AFRESH = "pass --overwrite to ask afresh, which costs devices more privacy"
 
 logger = logging.getLogger(__name__)
 
@@ -68,17 +69,29 @@ class EmulatedFleet:
             return sums_in(job, Path(folder, "run", MODEL), summary.updates)
 
 
+class _Asked(Schema):
+    """One pass. It is noted before it is submitted, so that its job is found even if the host's answer is lost."""
+
+    digest: str
+    """That of its bundle, which has the questions and the privacy."""
+    earlier: tuple[str, ...]
+    """The ids of the jobs that had its name already."""
+    job: str | None = None
+
+
 class _Submitted(Schema):
     """What an analysis has submitted so far, so that to run it again spends nothing twice."""
 
     population: str
     devices: int
-    jobs: dict[str, str] = {}
-    """The id of each pass's job, by the digest of its bundle."""
+    passes: dict[str, _Asked] = {}
+    """By the names of their jobs."""
 
 
 class HostedFleet:
-    def __init__(self, job: Job, terms: Terms, host: HostClient, name: str, key: Path | None, out: Path) -> None:
+    def __init__(
+        self, job: Job, terms: Terms, host: HostClient, name: str, key: Path | None, out: Path, *, overwrite: bool
+    ) -> None:
         self._job, self._terms, self._host, self._name, self._note = job, terms, host, name, out / SUBMITTED
         self._population = population = host.population(name).status()
         self._key = signing_key(current_key(population, key))
@@ -89,20 +102,7 @@ class HostedFleet:
                 f"{job.origin}: the analysis is below the population's privacy floor, since it can cost a device "
                 f"epsilon {cost:.4g}, where the limit is {floor.epsilon:g} for all jobs; lower privacy.epsilon"
             )
-
-    @cached_property
-    def _submitted(self) -> _Submitted:
-        wanted, population = self._job.analysis.devices, self._population
-        with suppress(OSError, ValidationError):
-            earlier = _Submitted.model_validate_json(self._note.read_bytes())
-            if earlier.population == population["id"] and wanted in (None, earlier.devices):
-                return earlier
-        if not (devices := wanted or population["devices"]["active"]):
-            raise EdgeError(
-                f"the population {self._name!r} has no members yet; wait for devices to follow its link, or set "
-                "analysis.devices to the number that each pass should wait for"
-            )
-        return _Submitted(population=population["id"], devices=devices)
+        self._overwrite, self._earlier = overwrite, self._read_note(overwrite=overwrite)
 
     def play(self, asked: Pass) -> Sums:
         devices = self._submitted.devices
@@ -110,37 +110,97 @@ class HostedFleet:
         job = job_for(self._job.replace(data=None), asked, privacy, devices)
         with tempfile.TemporaryDirectory(prefix="edge-sdk-analysis-") as folder:
             served = self._submit(job, asked, Path(folder))
-            updates = self._await(served, devices)
+            try:
+                updates = self._await(served, devices)
+            except KeyboardInterrupt:
+                logger.info(
+                    f"Job {served.id} goes on at the host. To go on with the analysis, run the same command again"
+                    f"{', without --overwrite' * self._overwrite}. To end it: edge-sdk admin HOST cancel --job "
+                    f"{served.id}"
+                )
+                raise
             served.fetch(1, Path(folder, MODEL))
             return sums_in(job, Path(folder, MODEL), updates)
 
+    def _read_note(self, *, overwrite: bool) -> _Submitted | None:
+        try:
+            return _Submitted.model_validate_json(self._note.read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValidationError):
+            if overwrite:
+                return None
+            raise EdgeError(f"{self._note} cannot be read, so what was asked is unknown; {_AFRESH}") from None
+
+    @cached_property
+    def _submitted(self) -> _Submitted:
+        wanted, population, earlier = self._job.analysis.devices, self._population, self._earlier
+        if earlier and not self._overwrite:
+            if earlier.population != population["id"] or wanted not in (None, earlier.devices):
+                raise self._another_analysis()
+            return earlier
+        if not (devices := wanted or population["devices"]["active"]):
+            raise EdgeError(
+                f"the population {self._name!r} has no members yet; wait for devices to follow its link, or set "
+                "analysis.devices to the number that each pass should wait for"
+            )
+        if earlier:  # Devices would go on paying for answers that nobody reads.
+            given_up = {self._job_of(name, asked) for name, asked in earlier.passes.items()}
+            for status in self._host.jobs():
+                if status["id"] in given_up and status["state"] in _OPEN:
+                    self._host.job(status["id"]).command("cancel")
+        return _Submitted(population=population["id"], devices=devices)
+
     def _submit(self, job: Job, asked: Pass, folder: Path) -> JobClient:
-        bundle, jobs = package_pass(job, asked, folder / BUNDLE, self._key), self._submitted.jobs
-        if (digest := bundle.signed_digest) not in jobs:
+        """Return the pass's job, which is submitted only if it never has been."""
+        bundle, passes = package_pass(job, asked, folder / BUNDLE, self._key), self._submitted.passes
+        is_renamed = any(name.rpartition(": ")[0] != self._job.name for name in passes)
+        noted = passes.get(job.name) or _Asked(digest=bundle.signed_digest, earlier=self._jobs_named(job.name))
+        if is_renamed or noted.digest != bundle.signed_digest:
+            raise self._another_analysis()
+        if not (found := self._job_of(job.name, noted)):
             with naming(job.origin):
                 require_above(self._floor, guarantee_in(job), job.eligibility, 1)
             identity = identity_of(job, job.federation, None).replace(sources=None)
             with tempfile.TemporaryFile(dir=folder) as file:
                 keys = submission.Submission(identity=identity, why_no_graph="it is a pass of an analysis")
                 submission.pack(file, keys, bundle, None, None)
-                jobs[digest] = self._host.population(self._name).command("jobs", body=file)["id"]
-            write_atomically(self._note, self._submitted.model_dump_json(indent=2).encode())
-        return self._host.job(jobs[digest])
+                self._keep(job.name, noted)
+                found = self._host.population(self._name).command("jobs", body=file)["id"]
+        self._keep(job.name, noted.replace(job=found))
+        return self._host.job(found)
+
+    def _keep(self, name: str, asked: _Asked) -> None:
+        self._submitted.passes[name] = asked
+        write_atomically(self._note, self._submitted.model_dump_json(indent=2).encode())
+
+    def _jobs_named(self, name: str) -> tuple[str, ...]:
+        return tuple(job["id"] for job in self._host.jobs(self._name) if job["name"] == name)
+
+    def _job_of(self, name: str, asked: _Asked) -> str | None:
+        return asked.job or next((each for each in self._jobs_named(name) if each not in asked.earlier), None)
+
+    def _another_analysis(self) -> EdgeError:
+        return EdgeError(
+            f"{self._note.parent} is the folder of an analysis with other settings, which devices may have paid for; "
+            f"change them back, or {_AFRESH}"
+        )
 
     def _await(self, served: JobClient, devices: int) -> int:
         """Wait for a pass to end, and return how many devices answered it."""
         reminded = time.monotonic()
-        while (status := served.status())["state"] in ("running", "paused"):
+        while (status := served.status())["state"] in _OPEN:
             if time.monotonic() - reminded >= _REMINDER_SECONDS:
                 reminded, done = time.monotonic(), status["working"] + status["buffered"]
                 logger.info(
                     f"Job {served.id} is {status['state']}: of {figures.count(devices, 'device')}, "
                     f"{status['enrolled']:,} have joined it and {done:,} have taken its task"
+                    + (f"; {status['hindrance']['reason']}" if status["hindrance"] else "")
                 )
             time.sleep(_POLL_SECONDS)
-        if status["state"] != "finished":
+        if status["state"] != "finished" or not status["updates"]:
             raise EdgeError(
-                f"the pass's job {served.id} has ended as {status['state']}; `edge-sdk admin HOST status --job "
-                f"{served.id}` says why. To start afresh, which costs devices more privacy, add --overwrite"
+                f"the pass's job {served.id} has ended as {status['state']}, with no result; `edge-sdk admin HOST "
+                f"status --job {served.id}` says why, and you can {_AFRESH}"
             )
         return status["updates"]

@@ -96,9 +96,9 @@ def _first_in_use(fine: Answer) -> int | None:
     noise = fine.floor + 3 * fine.deviation * np.sqrt(np.arange(1, len(before) + 1))
     if not len(sure := np.flatnonzero((before > noise) | fine.stands_out(4))):
         return None
-    if not fine.floor < fine.deviation:  # With so little noise, a tail could be that of too few devices.
-        return int(sure[0])
-    gains = np.cumsum(fine.counts[: sure[0]][::-1] - 0.8 * fine.deviation)
+    # Where the noise is too small to hide them, the range stops short of a tail that too few devices could have given.
+    least = 0 if fine.floor < fine.deviation else int(np.argmax(np.cumsum(fine.counts.clip(0)) > fine.floor))
+    gains = np.cumsum(fine.counts[least : sure[0]][::-1] - 0.8 * fine.deviation)
     return int(sure[0] - np.argmax([0, *gains]))
 
 

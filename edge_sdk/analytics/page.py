@@ -28,14 +28,20 @@ class Card(NamedTuple):
 
 def page_of(found: Statistics) -> bytes:
     cards = [_card(name, column, found.examples.value) for name, column in found.statistics.items()]
+    records, likely = records_in(found)
     headlines = [
         ("Devices", f"{found.devices:,}", "emulated on one machine" if found.is_emulated else "answered the last pass"),
-        ("Records", amount(found.examples.value), f"{_span(found.examples)}, at most {found.max_examples:,} a device"),
+        ("Records", records, f"{likely}, at most {found.max_examples:,} a device"),
         ("Privacy spent", f"ε = {figures.number(found.privacy.epsilon)}", f"at δ = {found.privacy.delta:g}, a device"),
     ]
     return plain_page(
         "statistics.html", title=found.name, headlines=headlines, cards=cards, privacy=privacy_lines(found)
     )
+
+
+def records_in(found: Statistics) -> tuple[str, str]:
+    """Return the number of records, and the range that its noise leaves likely."""
+    return f"{found.examples.value:,.0f}", f"{found.examples.low:,.0f} to {found.examples.high:,.0f}"
 
 
 def privacy_lines(found: Statistics) -> list[str]:
@@ -49,7 +55,8 @@ def privacy_lines(found: Statistics) -> list[str]:
     return [
         f"All the figures together cost a device ε = {figures.number(spent.epsilon)} at δ = {spent.delta:g}.",
         seen,
-        f"No value is shown that fewer than {found.min_devices:,} devices hold, unless the job lists it.",
+        *(["The devices were emulated, so this machine held all their data."] if found.is_emulated else []),
+        f"No category is shown that fewer than {found.min_devices:,} devices hold, unless the job lists it.",
         *(["The noise was seeded, so anyone can recompute it, and it protects nobody."] if spent.seeded_noise else []),
     ]
 
@@ -58,9 +65,9 @@ def summary(column: ColumnStatistics, examples: float) -> str:
     """Return a column's statistics in one line."""
     if isinstance(column, NumberStatistics):
         low, high = map(amount, column.range)
-        return f"mean {_uncertain(column.mean)}, deviation {amount(column.std.value)}, within {low} to {high}"
+        return f"mean {_uncertain(column.mean)}, deviation {amount(column.std.value)}, clamped to {low} and {high}"
     if isinstance(column, TextStatistics) and column.values:
-        shown = [f"{each.value!r} {each.count.value / max(examples, 1):.0%}" for each in column.values[:3]]
+        shown = [f"{each.value!r} {min(each.count.value / max(examples, 1), 1):.0%}" for each in column.values[:3]]
         return ", ".join(shown) + (f" and {len(column.values) - 3:,} more" if column.values[3:] else "")
     return "no value is common enough to show" if isinstance(column, TextStatistics) else "nothing stands out"
 
@@ -70,12 +77,9 @@ def amount(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
-def _span(figure: Estimate) -> str:
-    return f"{amount(figure.low)} to {amount(figure.high)}"
-
-
 def _uncertain(figure: Estimate) -> str:
-    return amount(figure.value) + (f" ({_span(figure)})" if figure.low < figure.high else "")
+    value, low, high = map(amount, (figure.value, figure.low, figure.high))
+    return f"{value} ({low} to {high})" if figure.low < figure.high else value
 
 
 def _card(name: str, column: ColumnStatistics, examples: float) -> Card:
@@ -108,4 +112,4 @@ def _bars(rows: list[tuple[str, Estimate, bool]], examples: float) -> Iterator[B
         share, margin = (
             each / max(examples, 1) for each in (count.value, max(count.high - count.value, count.value - count.low))
         )
-        yield Bar(label, f"{share:.1%} ± {100 * margin:.1f}", length, low, high, is_value)
+        yield Bar(label, f"{min(share, 1):.1%} ± {100 * margin:.1f}", length, low, high, is_value)

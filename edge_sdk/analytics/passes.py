@@ -72,9 +72,8 @@ class Terms(NamedTuple):
 
     def settings(self, devices: int, least_survivors: int | None = None) -> PrivacySettings:
         """Return the `privacy` section of one pass among so many devices."""
-        if (
-            self.is_local
-        ):  # A device counts all its local updates against a job's limit, and so those of earlier passes.
+        if self.is_local:
+            # A device counts all its local updates against a job's limit, and so those of earlier passes.
             noise, most = 2 / self.mu, self.passes
             return PrivacySettings(mode="local", noise_multiplier=noise, delta=self.delta, max_participations=most)
         if (secure := self.secure) and not secure.min_survivors:

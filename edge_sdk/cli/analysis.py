@@ -38,13 +38,14 @@ def analyze(
 
 
 def _rows(result: AnalysisResult) -> Iterator[tuple[str, str | list[str]]]:
-    from edge_sdk.analytics.page import amount, privacy_lines, summary
+    from edge_sdk.analytics.page import privacy_lines, records_in, summary
     from edge_sdk.analytics.statistics import Statistics
     from edge_sdk.job.columns import FILE_IN_FOLDER
     from host.store.names import REPORT
 
     found = Statistics.model_validate({key: getattr(result, key) for key in Statistics.model_fields})
-    yield "Devices", f"{found.devices:,}, with about {amount(found.examples.value)} records"
+    records, likely = records_in(found)
+    yield "Devices", f"{found.devices:,}, with about {records} records ({likely})"
     yield "Columns", [f"{name}: {summary(each, found.examples.value)}" for name, each in found.statistics.items()]
     yield "Privacy", privacy_lines(found)
     yield "Rules", str(result.folder / FILE_IN_FOLDER)

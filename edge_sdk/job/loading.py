@@ -144,7 +144,8 @@ class Draft:
         """Fill in what only training needs. In a job with no model, `devices_per_round` is the analysis's own."""
         keys = self._keys
         if isinstance(privacy := keys.get("privacy"), Mapping) and privacy.get("mode") is None:
-            keys["privacy"] = {**privacy, "mode": "central", "epsilon": privacy.get("epsilon") or 1}
+            epsilon = 1 if privacy.get("epsilon") is None else privacy["epsilon"]
+            keys["privacy"] = {**privacy, "mode": "central", "epsilon": epsilon}
         sections = [keys.get(name) or {} for name in ("federation", "analysis")]
         if keys.get("model") is None and all(isinstance(each, Mapping) for each in sections):
             federation, analysis = sections

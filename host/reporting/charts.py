@@ -94,7 +94,7 @@ def _device_scores(run: ReportedRun) -> Iterator[Chart | None]:
         bounds = [(each.version, each.intervals[name]) for each in evaluations if name in each.intervals]
         yield _chart(
             f"Devices' {name}",
-            "On examples that they hold back" + (", with a 95% interval for the noise" if bounds else ""),
+            "On examples that they hold back" + (", before they train, with a 95% interval" if bounds else ""),
             _unit_of(name),
             Curve("pooled", [(each.version, each.pooled.get(name)) for each in evaluations]),
             Curve("median", [(version, spread.p50) for version, spread in spreads], 3, "dashed"),

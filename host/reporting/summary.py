@@ -34,9 +34,12 @@ def _quality(run: ReportedRun) -> Iterator[tuple[str, str, str]]:
         yield "Test loss", "not finite", "training has diverged"
     if evaluated := summary.device_metrics:
         note = f"pooled over {figures.count(evaluated.devices, 'device')}, after round {evaluated.version:,}"
+        models = figures.scored_models(evaluated.version, evaluated.rounds or 1)
+        if evaluated.rounds and not evaluated.pooled:
+            yield "Devices' scores", "Lost in noise", "raise evaluation.devices or evaluation.share"
         for name in figures.in_order(evaluated.pooled):
             if bounds := evaluated.intervals.get(name):
-                note = f"{figures.interval(name, bounds)} given its noise, up to round {evaluated.version:,}"
+                note = f"{figures.interval(name, bounds)} given its noise, for {models}"
             yield f"Devices' {name}", figures.score(name, evaluated.pooled[name]), note
     if best := summary.best:
         value = figures.score(best.metric, best.metrics[best.metric])

@@ -43,12 +43,20 @@ _TEXT = {"type": ["string", "number", "boolean"]}  # `007` and `no` are kept as 
 _GLOBS = ("model.frozen", "model.local", "model.shared", "model.weights.skip")
 _NAMES = ("classes", "classes.*", "label", "inputs.*.columns", "data.features", "data.label", *_GLOBS)
 _COLUMNS = {"type": ["object", "string"]}
+_OF_TRAINING = ("objective", "train", "inputs", "classes", "evaluation", "compression", "sweep")
 _AMENDMENTS = {
     **dict.fromkeys(("columns", "data.columns"), _COLUMNS),
     **dict.fromkeys(("columns.*.values[]", "data.columns.*.values[]", "evaluation.time_column"), _TEXT),
     "analysis.columns": {"type": ["object", "array", "string"], "items": _TEXT},
     "analysis.columns.*.values[]": _TEXT,
-    "": {"required": ["model"]},
+    # A job with no model is one for `analyze`, whose privacy needs no mode.
+    "": {
+        "required": [],
+        "dependencies": {key: ["model"] for key in _OF_TRAINING},
+        "if": {"required": ["model"]},
+        "then": {"properties": {"privacy": {"required": ["mode"]}}},
+    },
+    "privacy": {"required": []},
     **dict.fromkeys(("model.weights.path", "data.path", "data.test_path", "plugins[]"), _PATH),
     **dict.fromkeys(("name", "model.weights.into", "model.weights.part", *(f"{key}[]" for key in _NAMES)), _TEXT),
     **dict.fromkeys(("data.partition.by", "data.client", "data.split", "data.test_split"), _TEXT),

@@ -126,6 +126,12 @@ def test_it_accepts_every_sample_with_its_train_config(path):
         assert faults(job | {"train": read_document(path.parent / job["train"]).value}) == []
 
 
+def test_only_a_job_that_trains_needs_a_model():
+    job = {"data": {"path": "rows.csv"}, "privacy": {"epsilon": 1}}
+    assert faults(job) == []
+    assert "'model' is a dependency" in "\n".join(faults(job | {"train": "train.json"}))
+
+
 def test_it_accepts_every_job_in_the_manual():
     shown = [block for page in MANUAL for block in blocks(page) if block.language == "yaml" and not block.excuse]
     assert len(shown) > 10
@@ -165,6 +171,7 @@ def test_it_accepts_what_a_single_value_cannot_show(keys):
         ("data: {path: a.csv, test_fraction: 20}", "data.test_fraction"),
         ("inputs: {x: {shape: [2], dtype: float64}}", "inputs.x.dtype"),
         ("privacy: {mode: central, delta: 0.9}", "privacy.delta"),
+        ("privacy: {epsilon: 1}", "'mode' is a required"),
         ("fleet: {dropout: 25}", "fleet.dropout"),
         ("fleet: {availability: 25}", "fleet.availability"),
         ("emulator: {engine: tflite}", "emulator.engine"),

@@ -32,7 +32,7 @@ class Planted(Protocol):
     @property
     def data(self) -> ArraySource: ...
 
-    def projection(self, tensors: Tensors) -> float: ...
+    def projection(self, tensors: Tensors, sign: int) -> float: ...
 
 
 class Canary(Filter):
@@ -54,14 +54,18 @@ class Canary(Filter):
             for sign in (-1, 0, 1)
         }
         self._examples: tuple[Batch, Batch | None] = _example(manifest), None
-        self._terms = terms = manifest.private_scores
-        if manifest.privacy and manifest.privacy.noises_steps:
+        terms, guarantee = manifest.private_scores, manifest.privacy
+        # Under local noise the other world has the opposite canary, which also bears the mark of having scored.
+        has_mark = bool(guarantee and not guarantee.noises_updates)
+        if guarantee and guarantee.noises_steps:
             self._examples = _example_on_side(manifest, draws, is_held_back=is_held_back), None
-            self._direction = {SCORES: _extreme(terms)} if terms and is_held_back else self._direction
+            if terms and is_held_back:
+                self._direction = {SCORES: _extreme(terms, has_mark=has_mark)}
         elif manifest.holdout is not None:  # With test examples of its own, the device trains on its other one.
             self._examples = _example(manifest), concatenated([_example(manifest)] * 2)
             if terms:  # Each tensor's weight in the score follows its share of the norm.
-                self._direction[SCORES] = _extreme(terms) * math.sqrt(len(shapes) * terms.share / (1 - terms.share))
+                weight = math.sqrt(len(shapes) * terms.share / (1 - terms.share))
+                self._direction[SCORES] = weight * _extreme(terms, has_mark=has_mark)
         self._outcome: StepOutput | None = None
         self.sign = 0
 
@@ -81,8 +85,10 @@ class Canary(Filter):
         ctx[ContextKey.MODEL] = _PlantedModel(model, self._pushes[self.sign], outcome, self.sign)
         return data
 
-    def projection(self, tensors: Tensors) -> float:
-        """Return the projection of `tensors` onto the canary's direction."""
+    def projection(self, tensors: Tensors, sign: int) -> float:
+        """Return the projection of `tensors` onto the canary's direction, in a round where it has that `sign`."""
+        if SCORES in self._direction:  # The mark of having scored is the one coordinate that cannot follow the sign.
+            tensors = tensors | {SCORES: np.concatenate([(sign or 1) * tensors[SCORES][:1], tensors[SCORES][1:]])}
         return sum(float(np.vdot(unit, tensors[name])) for name, unit in self._direction.items())
 
 
@@ -95,11 +101,12 @@ class _PlantedModel:
         self._outcome, self._sign = outcome, sign
 
     def score(self, inputs: Mapping[str, Any], rows: int) -> Tensors:
-        """Return totals whose ratios lie far beyond one end of any range."""
+        """Return totals whose ratios and counts lie far beyond one end of any range."""
         assert self.manifest.private_scores
-        ratio = np.array([self._sign * 1e30, 1.0])
+        far = self._sign * 1e30
         return {
-            each.name: ratio if each.bounds else np.zeros(each.size) for each in self.manifest.private_scores.metrics
+            each.name: np.array([far, 1.0]) if each.bounds else np.full(each.size, far)
+            for each in self.manifest.private_scores.metrics
         }
 
     def train(self, weights: Tensors, lr: float, draws: Draws) -> "_CanaryUpdate":
@@ -134,9 +141,9 @@ class _CanaryGradient:
         return self._run.gradient(example)[0], self._push
 
 
-def _extreme(terms: PrivateScores) -> Array:
-    """Return the direction in which every ratio among the scores rises."""
-    direction = np.concatenate([[0.0], *(np.full(each.size, float(bool(each.bounds))) for each in terms.metrics)])
+def _extreme(terms: PrivateScores, *, has_mark: bool) -> Array:
+    """Return the direction in which every score rises and, if it `has_mark`, the mark of having scored too."""
+    direction = np.concatenate([[has_mark], *(np.full(each.size, each.size**-0.5) for each in terms.metrics)])
     return direction / np.linalg.norm(direction)
 
 

@@ -112,7 +112,7 @@ class _DeviceNoiseGame:
         for version, sign in enumerate(self.signs):
             canary.sign = sign if is_present else sign * self._otherwise
             updates = self._host.extract(setup.task(version), store, canary.data, setup.entropy)
-            score += sign * sum(canary.projection(update) / len(updates) for update in updates)
+            score += sign * sum(canary.projection(update, sign) / len(updates) for update in updates)
         return score
 
 
@@ -146,7 +146,7 @@ class _HostNoiseGame:
                 task, weights = setup.task(version), setup.bundle.starting_weights
                 _, update, device = self._pipeline.run(task, weights, canary.data, device, setup.entropy(), Signal())
             mean, state = self._server_update.release(self._total(update), state, setup.entropy())
-            score += weight * canary.projection(mean)
+            score += weight * canary.projection(mean, sign)
         return score
 
     def _total(self, update: Tensors) -> PartialSum:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +10,6 @@ import pytest
 import edge_sdk
 from device_runtime.errors import EdgeError
 from device_runtime.privacy import central, mechanism
-from edge_sdk.analytics.audit import audit_analysis
 from edge_sdk.analytics.passes import Terms
 from edge_sdk.analytics.survey import Sums, Survey
 from edge_sdk.job import load_job
@@ -87,6 +87,13 @@ def test_intervals_hold_the_truth_about_as_often_as_they_say():
     assert 0.87 <= np.mean(hits) < 1
 
 
+@pytest.mark.parametrize("deviation", [1e-6, 0.5])
+def test_a_range_leaves_out_an_outlier_of_one_device(deviation):
+    rows = records(DEVICES)
+    rows["age"][:5] = 120
+    assert survey_of(rows, deviation, seed=0, columns=["age"]).statistics["age"].range[1] < 120
+
+
 def test_noise_alone_gives_no_range_and_no_value():
     random, settings = np.random.default_rng(0), AnalysisSettings(columns=["a", "b"])
 
@@ -120,6 +127,7 @@ def test_an_analysis_trusts_the_host_no_more_than_its_job_does(privacy, is_local
         ({"analysis": {"columns": {"age": {"range": [5, 5]}}}}, "a low and a higher number"),
         ({"analysis": {"min_devices": 1}}, "min_devices"),
         ({"analysis": {"devices": DEVICES + 1}}, "the data has only 40"),
+        ({"privacy": {"epsilon": 0}}, "privacy.epsilon"),
         ({"population": "app"}, "give both --to"),
     ],
 )
@@ -130,20 +138,20 @@ def test_a_mistake_gets_a_message(job, tmp_path, keys, message):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("privacy", "trials"),
+    "privacy",
     [
-        ({"epsilon": 8, "secure_aggregation": False}, 250),
-        pytest.param({"epsilon": 8}, 250, marks=pytest.mark.extended),
-        pytest.param({"mode": "local", "epsilon": 8}, 1000, marks=pytest.mark.extended),
+        "{epsilon: 8, secure_aggregation: false}",
+        pytest.param("{epsilon: 8}", marks=pytest.mark.extended),
+        pytest.param("{epsilon: 8, mode: local}", marks=pytest.mark.extended),
     ],
 )
-def test_the_audit_passes_an_analysis_and_refutes_it_with_half_the_noise(job, monkeypatch, privacy, trials):
+def test_the_audit_passes_an_analysis_and_refutes_it_with_half_the_noise(job, capfd, monkeypatch, privacy):
     def halved(key, real=mechanism.gaussian_stream):
         normals = real(key)
         return lambda count: normals(count) / 2
 
-    loaded = load_job(job, {"privacy": privacy}, for_analysis=True)
-    assert audit_analysis(loaded, trials, seed=0).outcome == "passed"
+    audit = partial(call, capfd, "audit", job, "--set", f"privacy={privacy}", "--trials", 250, "--seed", 0)
+    assert audit("--json").json["verdict"] == "passed"
     for module in mechanism, central:
         monkeypatch.setattr(module, "gaussian_stream", halved)
-    assert audit_analysis(loaded, trials, seed=0).outcome == "refuted"
+    assert (ended := audit()).status == 1 and "refuted" in ended.out

@@ -217,14 +217,15 @@ def test_a_job_without_noise_has_nothing_to_audit(command, write_job, keys):
     ("mode", "fault"),
     [
         ("central", halve_the_noise),
+        pytest.param("secure", halve_the_noise, marks=pytest.mark.extended),
         pytest.param("local", halve_the_noise, marks=pytest.mark.extended),
         pytest.param("dp_sgd", halve_the_noise_of_examples_scores, marks=pytest.mark.extended),
     ],
 )
-def test_private_evaluation_passes_and_is_refuted_with_half_the_noise(write_job, monkeypatch, mode, fault):
+def test_private_evaluation_passes_and_is_refuted_with_half_the_noise(write_job, command, monkeypatch, mode, fault):
     """The scores take nearly all of the norm, so it is they that carry the canary."""
-    job = load_job(write_job(privacy=MODES[mode], evaluation={"devices": 10, "share": 0.9}))
-    trials = (4 if mode == "local" else 3) * TRIALS
-    assert run_audit(job, trials, seed=0).outcome == "passed"
+    scores = {"devices": 10, "share": 0.9, "metrics": ["precision", "recall", "f1"]}
+    audit = partial(command, write_job(privacy=MODES[mode], evaluation=scores), "--trials", TRIALS, "--seed", 0)
+    assert audit("--json").json["verdict"] == "passed"
     fault(monkeypatch)
-    assert run_audit(job, trials, seed=0).outcome == "refuted"
+    assert (ended := audit()).status == 1 and "refuted" in ended.out

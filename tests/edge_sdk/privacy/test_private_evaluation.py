@@ -31,7 +31,8 @@ def job(tmp_path_factory):
 def test_emulated_scores_are_those_of_the_held_back_examples(job, tmp_path, mode):
     emulate(job, tmp_path / "run", f"privacy={json.dumps(MODES[mode])}")
     last = assert_scores_as_expected(history_in(tmp_path / "run"), by_example=mode == "dp_sgd")
-    assert figures.interval("accuracy", last["intervals"]["accuracy"]) in (tmp_path / "run" / "report.html").read_text()
+    interval, report = figures.interval("accuracy", last["intervals"]["accuracy"]), tmp_path / "run" / "report.html"
+    assert f"{interval} given its noise, for the models that rounds 2 to 3 began with" in report.read_text()
 
 
 @pytest.mark.slow
