@@ -292,7 +292,7 @@ class JobKeys(Schema):
     name: Text
     """The job's name. By default the job file's name, without its extension."""
     model: ModelSettings
-    """What to train."""
+    """What to train. Only `analyze` does without it."""
     objective: Annotated[Any, AfterValidator(_objective)] = None
     """`file.py:step`, where `step(model, batch)` returns the loss, or a dict of `loss` and further scalars; or `model`,
     for the model's own loss. By default the loss that the trainer names, or else the model's own."""

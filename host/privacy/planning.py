@@ -31,7 +31,8 @@ Bounded = Annotated[Amount, Field(ge=SMALLEST, le=LARGEST)]
 
 class PrivacySettings(Schema):
     mode: Mode
-    """Who adds noise: each device (`local`, `dp_sgd`), the host (`central`, `ftrl`), or nobody, in a secure sum."""
+    """Who adds noise: each device (`local`, `dp_sgd`), the host (`central`, `ftrl`), or nobody, in a secure sum.
+    Only `analyze` does without it."""
     clip_norm: Bounded = 1.0
     """The bound on the L2 norm of an update or, under dp_sgd, of one example's gradient."""
     noise_multiplier: Bounded | None = None
