@@ -148,8 +148,10 @@ class BundleFacts:
 
 
 def _memory(manifest: Manifest) -> str:
-    budget, need = manifest.device.max_memory, f"a device needs {figures.size(manifest.memory or 0)}"
-    return f"{need}, within the budget of {figures.size(budget)}" if budget else f"{need}, by an estimate"
+    budget, need = manifest.device.max_memory, figures.size(manifest.memory or 0)
+    if budget:
+        return f"a device needs {need}, within the budget of {figures.size(budget)}"
+    return f"a device needs at least {need}, by an estimate"
 
 
 def _privacy(statement: Statement) -> dict[str, Any]:

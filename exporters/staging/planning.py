@@ -42,6 +42,8 @@ class Plan(NamedTuple):
     stages: list[tuple[Trace, int]]
     """Each stage, with the most rows that it takes."""
     need: Need
+    in_use: int = 0
+    """The bytes that a whole batch has in use at once, with nothing added for an engine. It is 0 if that is unknown."""
 
 
 class Planner:
@@ -51,7 +53,8 @@ class Planner:
         nodes, changed = trace.graph.nodes(), {slot.key for slot in trace.outputs}
         inputs = zip(trace.inputs, trace.graph.inputs, strict=True)
         read = (value for slot, value in inputs if slot.role in ("weight", "random") and slot.key not in changed)
-        self._whole = _POOL * _working_bytes(trace.graph, rows) + sum(costs.bytes_of(value, rows) for value in read)
+        self._working, self._read = _working_bytes(trace.graph, rows), sum(costs.bytes_of(x, rows) for x in read)
+        self._whole = _POOL * self._working + self._read
         self._loaded = _SESSION_BYTES + _NODE_BYTES * len(nodes) + _SLOT_BYTES * len((*trace.inputs, *trace.outputs))
         self._widened = sum(costs.bytes_of(node, rows) for node in nodes if node.op == "widen")
 
@@ -66,7 +69,9 @@ class Planner:
         return any(slot.role == "loss" for slot in self._trace.outputs) and not self._trace.graph.measures()
 
     def whole(self) -> Plan:
-        return Plan([(self._trace, self._rows)], Need(0, self._whole + self._loaded))
+        """Of a table that is trained by row, only the data can tell how much is in use."""
+        in_use = 0 if any(slot.table for slot in self._trace.inputs) else self._working + self._read
+        return Plan([(self._trace, self._rows)], Need(0, self._whole + self._loaded), in_use)
 
     def in_stages(self, room: int | None) -> Plan:
         """Return the plan that recomputes least among those that need no more than `room`, or else the leanest.
@@ -86,8 +91,8 @@ class Planner:
         schedule = self._schedule
         choices = range(0 if room is None else schedule.most_thrift)
         thrift = bisect_left(choices, True, key=lambda each: sum(self._need(schedule.parts(each))) <= (room or 0))
-        parts = schedule.parts(thrift)
-        return Plan([(stage, self._rows) for stage in stages_of(self._step, parts)], self._need(parts))
+        need = self._need(parts := schedule.parts(thrift))
+        return Plan([(stage, self._rows) for stage in stages_of(self._step, parts)], need, int(need.passing / _SLACK))
 
     def _by_rows(self, rows: int, room: int) -> Plan:
         """Plan the work on a slice of so many `rows`. The batch's draws and the totals stay in memory beside it."""

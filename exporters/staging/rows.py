@@ -50,7 +50,8 @@ class RowSlices:
                 late.add(node)
         self._rowwise = [output for output in dict.fromkeys(trace.graph.outputs) if _has_rows(output)]
         self.is_exact = (
-            not any(_has_rows(node) for node in late)
+            bool(self._sums)
+            and not any(_has_rows(node) for node in late)
             and not any(each.is_measured for value in self._inputs for each in lengths_in(*value.shape))
             and all(value.shape[0] == ir.BATCH for value in (*self._batch, *self._rowwise))
             and all(node.op in _SUMS and node.dtype == "float32" for node in self._sums)
@@ -81,7 +82,8 @@ class RowSlices:
         starts = range(0, most, rows)
         zeros = [(_slot("activation", f"0.before.{at}", x), ir.full(x.shape, 0)) for at, x in enumerate(self._sums)]
         early = [(_slot("activation", f"early.{at}", node), node) for at, node in enumerate(self._early)]
-        stages = [(_trace(self._inputs, [*early, *zeros], self._batch), most)]
+        draws = [value for value, slot in self._inputs.items() if slot.role == "random"]  # They are filled in order.
+        stages = [(_trace(self._inputs, [*early, *zeros], [*self._batch, *draws]), most)]
         for number, start in enumerate(starts):
             stages.append((self._choose(number, start, rows), most))
             stages += [(_for_slice(stage, number), rows) for stage in work]
@@ -209,7 +211,8 @@ def _for_slice(stage: Trace, number: int) -> Trace:
 
 def _in_slice(slot: Slot, number: int) -> Slot:
     """Return what stands for a slot of `work` in the slice of this number. Its new totals go to the next slice."""
-    if slot.role in (*CARRIED, "hyperparameter") or (slot.role == "activation" and slot.name.startswith("early.")):
+    is_early = slot.role == "activation" and slot.name.startswith("early.")
+    if is_early or slot.role in (*CARRIED, "hyperparameter") or (slot.role == "random" and BATCH not in slot.shape):
         return slot
     if slot.role in ("loss", "gradient"):
         name = f"{number + 1}.{slot.name.replace('after', 'before')}"

@@ -57,19 +57,26 @@ def summary_of(evaluation: Trace, spec: BundleSpec, analysis: Analysis) -> Trace
         return None
     columns = columns_for(BUILT_IN.get(metric.type) for metric in (*spec.metrics, *spec.hosts_metrics))
     size = size_at(predictions.size, analysis.batch_size) * 4
-    if not columns or (labels[0].class_count or 0) <= 2 * columns or size <= max(MAX_PREDICTED_BYTES, budget // 100):
+    if not columns or (labels[0].class_count or 0) <= 2 * columns or not _is_large(size, budget):
         return None
     return summarised(evaluation, labels[0], columns)
 
 
-def fit(programs: Programs, manifest: Manifest, drafting: Drafting) -> tuple[Manifest, dict[str, bytes]]:
-    """Return the quickest programs that meet the budget, with their need in the manifest. With no budget, run none."""
-    reserved, budget = RUNTIME_BYTES + DATA_BYTES + _travelling_bytes(manifest), manifest.device.max_memory
-    fixed = reserved + _held_bytes(manifest)
-    if budget is None:
-        emitted = programs.emit(manifest, None)
-        return _stating(emitted, fixed + emitted.estimate)
+def _is_large(predicted_bytes: int, budget: int) -> bool:
+    return predicted_bytes > max(MAX_PREDICTED_BYTES, budget // 100)
 
+
+def fit(programs: Programs, manifest: Manifest, drafting: Drafting) -> tuple[Manifest, dict[str, bytes]]:
+    """Return the quickest programs that meet the budget, with their need in the manifest.
+
+    With no budget nothing is measured. A device refuses a job for what it states, so it then states a lower bound.
+    """
+    if (budget := manifest.device.max_memory) is None:
+        emitted, weights = programs.emit(manifest, None), _uploaded_bytes(manifest)
+        return _stating(emitted, RUNTIME_BYTES + weights + max(weights, emitted.least))
+
+    reserved = RUNTIME_BYTES + DATA_BYTES + _travelling_bytes(manifest)
+    fixed = reserved + _held_bytes(manifest)
     room, needs = int((1 - _MARGIN) * (budget - fixed)), dict[int, int]()
     for tries_left in reversed(range(_TRIES)):
         emitted = programs.emit(manifest, room := max(room, 0) if tries_left else 0)
@@ -83,7 +90,7 @@ def fit(programs: Programs, manifest: Manifest, drafting: Drafting) -> tuple[Man
             break
         excess = _STEP ** (1 + _steps((need - fixed) / (budget - fixed)))
         room = 0 if emitted.estimate > room else int(emitted.estimate / excess)
-    raise _refusal(budget, min(needs.values()), reserved)
+    raise _refusal(budget, need, reserved)  # Only the leanest programs are sure to be tried under the next budget.
 
 
 def _steps(ratio: float) -> int:
@@ -121,7 +128,11 @@ def _refusal(budget: int, need: int, reserved: int) -> CompileError:
 def _travelling_bytes(manifest: Manifest) -> int:
     """Return the room for the copies that a task makes outside its steps: the weights as they came, and the update."""
     copies = 2 if manifest.privacy is None and manifest.compression is None else 6
-    return copies * sum(4 * math.prod(weight.shape) for weight in manifest.weights if weight.is_uploaded)
+    return copies * _uploaded_bytes(manifest)
+
+
+def _uploaded_bytes(manifest: Manifest) -> int:
+    return sum(4 * math.prod(weight.shape) for weight in manifest.weights if weight.is_uploaded)
 
 
 def _held_bytes(manifest: Manifest) -> int:

@@ -9,6 +9,7 @@ from exporters.ir.lengths import lengths_in
 from exporters.staging.planning import Plan, Planner
 from exporters.staging.stages import fingerprint
 from exporters.tracing.step import Trace
+from host.measuring import MAX_ROWS
 
 _STEPS = ("train", "gradient")
 
@@ -18,6 +19,8 @@ class Emitted(NamedTuple):
     files: dict[str, bytes]
     estimate: int
     """The estimated bytes of the loaded programs and of their work, at its peak."""
+    least: int
+    """The bytes of work that no device can do without, since its self-test takes as much however few its examples."""
 
 
 class Programs:
@@ -64,7 +67,8 @@ class Programs:
         }
         needs = [plan.need for plan in plans.values()]
         estimate = sum(need.lasting for need in needs) + max(need.passing for need in needs)
-        return Emitted(manifest.replace(operators=operators), writer.files, estimate)
+        least = max(plan.in_use * MAX_ROWS // max(self._traces[name][1], MAX_ROWS) for name, plan in plans.items())
+        return Emitted(manifest.replace(operators=operators), writer.files, estimate, least)
 
     def _planner(self, name: str, *, predicts: bool) -> Planner:
         if (name, predicts) not in self._planners:

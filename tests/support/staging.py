@@ -10,10 +10,11 @@ from host.packager import budget
 
 
 @contextmanager
-def always_cut(thrift=1.0, segment_bytes=8_000, rows=None):
+def always_cut(thrift=1.0, segment_bytes=8_000, rows=None, summarises=False):
     """Every bundle gets short stages, unmeasured. They recompute nothing at a `thrift` of 0, and all they can at 1.
 
-    With `rows`, a batch is taken in slices of so many, wherever that is exact.
+    With `rows`, a batch is taken in slices of so many, wherever that is exact. With `summarises`, a job that has a
+    budget summarises its predictions, however small they are.
     """
 
     def in_stages(planner, room):
@@ -28,4 +29,6 @@ def always_cut(thrift=1.0, segment_bytes=8_000, rows=None):
         patch.setattr(budget, "fit", lambda programs, manifest, _: programs.emit(manifest, 0)[:2])
         patch.setattr(planning, "_ROW_SLICES", ())
         patch.setattr(planning.Planner, "in_stages", in_stages)
+        if summarises:
+            patch.setattr(budget, "_is_large", lambda size, budget: True)
         yield

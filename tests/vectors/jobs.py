@@ -8,10 +8,12 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from torch import nn
 
+from device_runtime.bundle.resources import DeviceSettings
 from device_runtime.privacy.modes import guarantee_of
 from device_runtime.specs import Feature
 from host.packager import BundleSpec, ObservedLabel, package
 from tests.support.staging import always_cut
+from tests.support.totals import metric
 from tests.vectors.notation import FOLDER
 
 KEY = Ed25519PrivateKey.from_private_bytes(bytes(range(32)))
@@ -204,6 +206,14 @@ def _cut():
     return BundleSpec(Tower(), config(batch_size=4, shuffle=False), features, frozen_dtype="int8")
 
 
+def _sliced():
+    """A batch that is taken two rows at a time, and an evaluation that gives a summary for the device to score."""
+    model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Dropout(0.25), nn.Linear(4, 7))
+    scored = {"metrics": (metric("perplexity"), metric("top_k")), "holdout": 0.4, "asks_devices": True}
+    device = DeviceSettings(max_memory="100MB")
+    return BundleSpec(model, config(batch_size=5), {"x": Feature(shape=(3,))}, device=device, **scored)
+
+
 def _tables():
     """A table that is trained on its touched rows, with optimizer state that grows, under accumulation."""
     model = nn.Sequential(nn.Embedding(512, 1), nn.Flatten(), nn.Linear(3, 2))
@@ -241,6 +251,8 @@ def _dp_sgd():
     return replace(_linear(), privacy=guarantee_of(mode="dp_sgd", **terms))
 
 
+_CUTS = {"cut": {}, "sliced": {"rows": 2, "summarises": True}}
+
 OPTIONAL_JOBS = {"dp-sgd": _dp_sgd}
 """Jobs that a client need not be able to open."""
 
@@ -259,6 +271,7 @@ JOBS = {
         _narrow,
         _half,
         _cut,
+        _sliced,
         _tables,
         _private,
         _local,
@@ -277,6 +290,6 @@ def package_into(folder, name):
     """The job's model in PyTorch, and its bundle."""
     torch.manual_seed(0)
     blueprint = (JOBS | OPTIONAL_JOBS)[name]()
-    engines = ("onnx",) if name in ("linear", "cut") else ("onnx", "executorch")  # These would be too large.
-    with always_cut() if name == "cut" else nullcontext():
+    engines = ("onnx",) if name in ("linear", *_CUTS) else ("onnx", "executorch")  # These would be too large.
+    with always_cut(**_CUTS[name]) if name in _CUTS else nullcontext():
         return blueprint.model, package(blueprint, folder / f"{name}.edge", engines, KEY)

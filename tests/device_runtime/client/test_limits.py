@@ -29,7 +29,7 @@ def test_the_job_chooses_unless_the_app_does_and_the_cores_are_the_limit(tmp_pat
 @pytest.mark.slow
 def test_too_little_memory_is_refused_before_the_weights_unless_the_app_knows_better(relay, device_at, monkeypatch):
     monkeypatch.setattr(room, "usable_memory", lambda: 50_000_000)
-    with pytest.raises(ResourceError, match=r"needs 1\d\d MB of memory, and this device has 50 MB"):
+    with pytest.raises(ResourceError, match=r"needs 9\d MB of memory, and this device has 50 MB"):
         device_at(relay.link).step()
     assert [request.kind for request in relay.requests] == ["enrol", "blob", "stand-by"]
     assert relay.requests[-1].path.endswith("too_little_memory")

@@ -16,7 +16,7 @@ from device_runtime.interfaces import Batch
 from device_runtime.metrics.scorecard import Scorecard
 from device_runtime.privacy.dp_sgd import DPSGD
 from device_runtime.specs import Feature
-from host.packager import ObservedLabel, budget
+from host.packager import ObservedLabel
 from tests.support.compiling import Lambda, assert_trains_as_pytorch, below, compile_model, normal, train_config
 from tests.support.staging import always_cut
 from tests.support.totals import metric
@@ -113,6 +113,25 @@ def test_networks_whose_rows_cannot_be_parted_train_in_stages(build, shape, trai
     assert len(bundle.manifest.train.stages) > 3 and not has_row_slices(bundle.manifest.train)
 
 
+def dropped_weights(self, x):
+    hidden = F.linear(x, F.dropout(self.first.weight, 0.3, self.training))
+    return self.last(F.dropout(hidden, 0.2, self.training))
+
+
+def test_a_draw_that_has_no_rows_serves_every_slice():
+    torch.manual_seed(0)
+    model = Lambda(dropped_weights, first=nn.Linear(6, 8), last=nn.Linear(8, 3))
+    with always_cut(rows=3):
+        assert has_row_slices(assert_trains_as_pytorch(model, normal(6), engines=["onnx"]).manifest.train)
+
+
+def test_a_model_with_no_product_is_not_taken_in_slices():
+    torch.manual_seed(0)
+    model = Lambda(lambda self, ids: self.table(ids).square().sum(2), table=nn.Embedding(9, 4))
+    with always_cut(rows=3):
+        assert not has_row_slices(assert_trains_as_pytorch(model, below(9, 2), engines=["onnx"]).manifest.train)
+
+
 def language_job(model, *, length=None, trainer=None, **spec):
     """Package a model on sequences of 6 tokens. The packager itself holds each program against PyTorch."""
     sequence = {"length": length, "pad": 0} if length else {}
@@ -168,11 +187,10 @@ def test_the_middle_blocks_of_hugging_faces_models_share_their_programs(family):
     assert 2 * len({stage.files["onnx"] for stage in manifest.train.stages}) < len(manifest.train.stages)
 
 
-def test_a_summary_gives_the_scores_that_the_predictions_would(monkeypatch):
-    monkeypatch.setattr(budget, "MAX_PREDICTED_BYTES", 0)
+def test_a_summary_gives_the_scores_that_the_predictions_would():
     metrics = tuple(map(metric, ("perplexity", "top_k", "f1")))
     model, ids = language_model(1).eval(), below(150, 6)(4)
-    with always_cut(segment_bytes=4_000):
+    with always_cut(segment_bytes=4_000, summarises=True):
         spec = {"device": DeviceSettings(max_memory="1MB"), "metrics": metrics, "asks_devices": True, "holdout": 0.2}
         bundle = language_job(model, **spec)
     scores = model(ids).detach()

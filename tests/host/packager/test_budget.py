@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from device_runtime.bundle.resources import DeviceSettings
+from device_runtime.specs import Feature
 from exporters.errors import CompileError
 from host import measuring
 from host.packager import budget
@@ -43,6 +44,20 @@ def test_a_roomy_budget_changes_no_program_and_gives_the_same_bundle_each_time()
     free, first, second = (packaged(size, layers=1, side=4) for size in (None, "1GB", "1GB"))
     assert first.path.read_bytes() == second.path.read_bytes()
     assert first.manifest.files == free.manifest.files and first.manifest.memory < 250e6
+
+
+@pytest.mark.parametrize(
+    ("layers", "feature", "batch_size"),
+    [
+        (lambda: [nn.Linear(8, 4096), nn.Tanh(), nn.Linear(4096, 3)], Feature(shape=(8,)), 60_000),
+        (lambda: [nn.Embedding(100_000, 16), nn.Linear(16, 3)], Feature(shape=(), dtype="int64"), 8),
+    ],
+)
+def test_with_no_budget_a_bundle_states_no_more_than_a_device_takes(layers, feature, batch_size):
+    torch.manual_seed(0)
+    config = train_config(("Adam", {}), batch_size=batch_size)
+    bundle = compile_model(nn.Sequential(*layers()), {"x": feature}, config)
+    assert budget.RUNTIME_BYTES + 4e6 < bundle.manifest.memory < need_of(bundle) - budget.DATA_BYTES
 
 
 def test_a_budget_that_the_runtime_alone_would_pass_is_refused():
