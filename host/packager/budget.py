@@ -15,6 +15,7 @@ import numpy as np
 from device_runtime.bundle.archive import MAX_FILES, Bundle
 from device_runtime.bundle.manifest import Manifest, Slot
 from device_runtime.bundle.resources import RUNTIME_BYTES
+from device_runtime.machine import usable_memory
 from device_runtime.metrics.metric import BUILT_IN
 from device_runtime.metrics.scorecard import columns_for
 from exporters.errors import CompileError
@@ -35,6 +36,8 @@ MAX_PREDICTED_BYTES = 4_000_000
 _MB = 1_000_000
 _ENGINE_BYTES = 14_000_000
 """What an engine brings in of its own code and tables when it first runs a program."""
+_THREAD_BYTES = 100_000
+"""What each further thread of each loaded program takes. The programs are measured on one, whatever cores there are."""
 _STEP = 1.1
 """An estimate that proves too low is raised by this factor, as often as it takes."""
 _DRIFT = 1.1
@@ -80,9 +83,11 @@ def fit(programs: Programs, manifest: Manifest, drafting: Drafting) -> tuple[Man
     room, needs = int((1 - _MARGIN) * (budget - fixed)), dict[int, int]()
     for tries_left in reversed(range(_TRIES)):
         emitted = programs.emit(manifest, room := max(room, 0) if tries_left else 0)
-        estimate = reserved + int(_DRIFT * (fixed - reserved + emitted.estimate))
+        unmeasured = reserved + _threads_bytes(emitted)
+        estimate = unmeasured + int(_DRIFT * (fixed - reserved + emitted.estimate))
         if estimate not in needs:
-            needs[estimate] = reserved + _measured(emitted, drafting)
+            would_exhaust = estimate > max(budget, usable_memory() or math.inf)
+            needs[estimate] = estimate if would_exhaust else unmeasured + _measured(emitted, drafting)
             logger.debug("With %d bytes of room, the estimate is %d and the need %d", room, estimate, needs[estimate])
         if (need := needs[estimate]) <= budget:
             return _stating(emitted, estimate * _STEP ** _steps(need / estimate), budget)
@@ -127,8 +132,13 @@ def _refusal(budget: int, need: int, reserved: int) -> CompileError:
 
 def _travelling_bytes(manifest: Manifest) -> int:
     """Return the room for the copies that a task makes outside its steps: the weights as they came, and the update."""
-    copies = 2 if manifest.privacy is None and manifest.compression is None else 6
-    return copies * _uploaded_bytes(manifest)
+    is_recoded = manifest.privacy or manifest.compression or "Filter.DP" in manifest.component_types
+    return (6 if is_recoded else 2) * _uploaded_bytes(manifest)
+
+
+def _threads_bytes(emitted: Emitted) -> int:
+    programs = len(emitted.files) // len(emitted.manifest.engines)
+    return _THREAD_BYTES * programs * (emitted.manifest.device.threads - 1)
 
 
 def _uploaded_bytes(manifest: Manifest) -> int:

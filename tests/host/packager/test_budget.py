@@ -60,6 +60,17 @@ def test_with_no_budget_a_bundle_states_no_more_than_a_device_takes(layers, feat
     assert budget.RUNTIME_BYTES + 4e6 < bundle.manifest.memory < need_of(bundle) - budget.DATA_BYTES
 
 
+def test_what_this_machine_could_not_run_is_refused_unmeasured_and_threads_count(monkeypatch):
+    def least(threads):
+        with pytest.raises(CompileError, match="50 MB is too little") as refusal:
+            compile_model(nn.Linear(2, 2), (2,), device=DeviceSettings(max_memory="50MB", threads=threads))
+        return int(re.search(r"can do with is (\d+)MB", str(refusal.value))[1])
+
+    monkeypatch.setattr(budget, "usable_memory", lambda: 100_000_000)
+    monkeypatch.delattr(measuring, "measure")
+    assert least(64) > least(1) + 10
+
+
 def test_a_budget_that_the_runtime_alone_would_pass_is_refused():
     with pytest.raises(CompileError, match=r"50 MB is too little, and the least that this job can do with is 1\d\dMB"):
         packaged("50MB", layers=1, side=4)
