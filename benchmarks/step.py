@@ -1,19 +1,16 @@
 """One SGD step on one thread, several ways, in one run: python benchmarks/step.py [--compile] [MODEL ...]
 
 Ours is timed as a device runs it, through a real bundle. The contenders take turns, so that a change in the machine's
-speed falls on all of them alike, and the clock is the thread's processor time. `--compile` adds `torch.compile` as a
-peer, which needs a C++ compiler and up to a few minutes for each model.
+speed falls on all of them alike, and the clock is the thread's processor time. PyTorch runs as it does by default, and
+on images also with `torch.channels_last`, which is often quicker. `--compile` adds `torch.compile` as a peer, which
+needs a C++ compiler and up to a few minutes for each model.
 
 Run it with MALLOC_MMAP_THRESHOLD_=33554432 and MALLOC_TRIM_THRESHOLD_=268435456, which keep `malloc` from handing
 memory back between steps. "Of peak" is the step's arithmetic in products and convolutions, over the best
-matrix-multiply rate in the same run. On an Ice Lake Xeon that rate was 148 GFLOP/s, and ONNX Runtime reached 16% to 43%
-of it.
+matrix-multiply rate in the same run.
 
-ONNX Runtime's profiler shows where `emnist` spends its time. The wide convolution and its two gradients take 56%, in
-kernels that unfold and then copy again, at 90 to 100 GFLOP/s. The rest is bound by memory: 24% for pooling, masks and
-transposes, 16% for the wide dense layer, and 4% for the first convolution. An ONNX graph can neither fuse passes over
-memory nor update a weight in place, which keeps the step far from the 9.7 ms of its arithmetic alone. On ExecuTorch,
-two thirds of the step go to products, and an eighth to unfolding.
+On ONNX Runtime, over half of `emnist` goes to the wide convolution and its two gradients, in kernels that unfold and
+then copy again. The rest is bound by memory, since an ONNX graph can fuse few passes, and update no weight in place.
 
 These alternatives were measured on ONNX Runtime, and are not used:
 
@@ -27,8 +24,8 @@ These alternatives were measured on ONNX Runtime, and are not used:
 In `resnet18` seven tenths of the step on ONNX Runtime are products, counting Winograd's transforms, and
 a tenth is gathering tiles. In `mobilenet_v2` a quarter goes to the 1 × 1 convolutions, near the peak rate, over a third
 to the depthwise ones, and a third to BatchNorm and ReLU6, which take some fifteen passes over memory with their
-gradients. In `resnet`, with 16 to 64 channels, Winograd's transforms cost about what they save, and two thirds of the
-step are convolutions. These alternatives were measured, and are not used:
+gradients. Two thirds of `resnet` are convolutions. With 16 channels, Winograd's transforms cost more than they save,
+and ONNX Runtime's own kernels reach half the peak rate. These alternatives were measured, and are not used:
 
 - Winograd's tiles of 6 × 6 in the forward pass round nearly three times as much as patches do, which is more than the
   check against PyTorch perturbs the weights by. Gradients use them, and the forward pass stops at 4 × 6.
@@ -44,13 +41,15 @@ step are convolutions. These alternatives were measured, and are not used:
 
 In `lstm` about half of the step is products, and the rest is some 18 small operations for each step of the sequence.
 Both engines copy the recurrent matrix into panels at every step, since only a constant is packed once. That decides how
-an LSTM compares with PyTorch's fused one: it loses if it is very narrow, or if its batch fills the panels badly, as 10
-rows do. In `keyboard` three quarters of the step are products. These alternatives were measured, and are not used:
+an LSTM compares with PyTorch's fused one. At a width of 256 it loses: with 10 rows it is 0.9 times as fast, and with
+two layers and 20 rows 0.8, where the products alone take as long as PyTorch's step. In `keyboard` three quarters of the
+step are products. These alternatives were measured, and are not used:
 
 - ONNX Runtime's `LSTM` takes a fifth off the forward pass, but keeps no gates, and finding them again costs more.
 - All gates in one product must be split afterwards, and take up to 6% longer than a product for each. Taking the
   input's share within the loop gains nothing either.
 - Finding the gradient's coefficients within either loop takes 4% to 25% longer than finding them between the loops.
+- A recurrent matrix that is laid out in panels beforehand is copied no faster.
 - A bias's gradient as one more column of its matrix's gradient is slower than a sum.
 - Cutting the recurrent matrix into blocks that fit the cache takes under a tenth off the forward product on ExecuTorch.
 - `LayerNormalization` would take 1.5% off `transformer`, which does not pay for another operator on every device.
@@ -84,7 +83,7 @@ from host.packager import BundleSpec, ObservedLabel, package
 
 BATCH, LR = 20, 1e-4
 TURNS, SECONDS_A_TURN, SECONDS_IN_ALL = 9, 0.1, 5
-PEERS = {"eager": "eager", "compiled": "torch.compile"}
+PEERS = {"eager": "eager", "channels_last": "eager with the channels last", "compiled": "torch.compile"}
 OURS = {"onnx": "ONNX Runtime", "executorch": "ExecuTorch"}
 
 
@@ -101,6 +100,10 @@ def pytorch(model, x, y, loss=loss_of):
         optimizer.step()
 
     return step
+
+
+def with_channels_last(model, x, y):
+    return model.to(memory_format=torch.channels_last), x.contiguous(memory_format=torch.channels_last), y
 
 
 class Scored(nn.Module):
@@ -185,6 +188,8 @@ def measure(name, folder, compiles):
     torch.manual_seed(0)
     case = getattr(models, name)(), *models.examples(name, BATCH)
     contenders = {"eager": pytorch(*copy.deepcopy(case)), **ours(*case, folder)}
+    if case[1].ndim == 4:
+        contenders["channels_last"] = pytorch(*with_channels_last(*copy.deepcopy(case)))
     if name in models.PLAIN:  # The extension cannot train the others.
         contenders["extension"] = training_extension(*copy.deepcopy(case))
     if compiles:
@@ -195,12 +200,14 @@ def measure(name, folder, compiles):
 
 def print_means(title, results):
     """Print the geometric mean and the least of the speed-ups, for each engine over each of PyTorch's ways."""
-    for peer in (peer for peer in PEERS if results and peer in results[0]):
-        ratios = {name: [each[peer] / each[engine] for each in results] for engine, name in OURS.items()}
+    for peer in PEERS:
+        if not (timed := [each for each in results if peer in each]):
+            continue
+        ratios = {name: [each[peer] / each[engine] for each in timed] for engine, name in OURS.items()}
         means = (
             f"{name} {statistics.geometric_mean(each):.2f} (least {min(each):.2f})" for name, each in ratios.items()
         )
-        print(f"{title}, {len(results)} in all, against {PEERS[peer]}: {', '.join(means)}.")
+        print(f"{title}, {len(timed)} in all, against {PEERS[peer]}: {', '.join(means)}.")
 
 
 def main(names, compiles):
@@ -209,14 +216,14 @@ def main(names, compiles):
     torch.set_num_threads(1)
     peak, results = matrix_peak(), {}
     print(f"Milliseconds a step, batch {BATCH}, one thread. The matrix-multiply peak is {peak / 1e9:.0f} GFLOP/s.\n")
-    print("| Model | PyTorch eager | `torch.compile` | Ours, ONNX Runtime | × eager | Of peak ", end="")
-    print("| Ours, ExecuTorch | × eager | Training extension |\n|" + "---|" * 9)
+    print("| Model | PyTorch eager | Channels last | `torch.compile` | Ours, ONNX Runtime | × eager | Of peak ", end="")
+    print("| Ours, ExecuTorch | × eager | Training extension |\n|" + "---|" * 10)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for name in names:
             results[name], flops = measure(name, folder, compiles)
             ms = {way: f"{1e3 * each:.3g}" if each < 1 else f"{1e3 * each:,.0f}" for way, each in results[name].items()}
             base, ort, et = map(results[name].get, ("eager", "onnx", "executorch"))
-            cells = [f"`{name}`", ms["eager"], ms.get("compiled", ""), ms["onnx"], f"{base / ort:.2f}"]
+            cells = [f"`{name}`", *(ms.get(peer, "") for peer in PEERS), ms["onnx"], f"{base / ort:.2f}"]
             cells += [f"{flops / ort / peak:.0%}", ms["executorch"], f"{base / et:.2f}", ms.get("extension", "")]
             print("|", " | ".join(cells), "|", flush=True)
     print("\nGeometric means of the speed-ups:")

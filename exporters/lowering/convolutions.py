@@ -17,10 +17,11 @@ from exporters.lowering import depthwise, im2col, scales, winograd
 from exporters.lowering.tiles import PRODUCTS_PER_MOVE, Tiling, gathering
 
 OPERATIONS = ("conv", "conv_input_grad", "conv_weight_grad")
+TRANSPOSE = 1.5
+"""The cost of transposing one element."""
 
 _SMOOTH = {"add", "sub", "mul", "div", "neg", "cast"}
 _DECIDING = (ELEMENTWISE - _SMOOTH) | {"max_pool", "max", "min", "argmax"}
-_TRANSPOSE = 1.5  # The cost of transposing one element.
 
 
 def prepare(graph: Graph, rows: int) -> Graph:
@@ -85,7 +86,7 @@ def batch_last_test(graph: Graph, rows: int, rival: Callable[[Value, int], float
     for node in (node for node in graph.nodes() if node.op in OPERATIONS or is_packed(node)):
         level, largest = _positions(node, rows), max(size_at(each.size, rows) for each in (node, *node.args))
         if is_packed(node) or depthwise.is_depthwise(node):  # This has a layout of its own, for the rest to follow.
-            savings[level] += 2 * _TRANSPOSE * largest * (-1 if is_packed(node) else 1)
+            savings[level] += 2 * TRANSPOSE * largest * (-1 if is_packed(node) else 1)
             continue
         tiling = _tiling(node, rows)
         cost = winograd.cost(tiling, *_channels(node), rows) if tiling else _cost_by_patches(node, rows)
@@ -93,7 +94,7 @@ def batch_last_test(graph: Graph, rows: int, rival: Callable[[Value, int], float
         inputs[level] = max(inputs[level], size_at(node.args[0].size, rows))
     levels = sorted(savings)
     totals = dict(zip(levels, accumulate(savings[level] for level in levels), strict=True))
-    gains = {level: totals[level] - 2 * _TRANSPOSE * inputs[level] * (level != levels[-1]) for level in levels}
+    gains = {level: totals[level] - 2 * TRANSPOSE * inputs[level] * (level != levels[-1]) for level in levels}
     limit, _ = max([(0, 0.0), *gains.items()], key=lambda pair: pair[::-1])
     return lambda node: _positions(node, rows) <= limit
 

@@ -21,7 +21,9 @@ from exporters.ir.spatial import Window, are_free, kernels, taps
 from exporters.lowering import convolutions, depthwise, im2col
 
 _MAX_PATCHES = 3 << 18  # Elements: 3 MB.
+_MAX_CACHED = 3 << 20  # Elements: 12 MB.
 _IN_CACHE = 0.5  # The cost of moving an element within the cache.
+_UNFOLDING, _UNFOLDING_BY_STRIDES = 0.9, 2  # The same for an element of a patch, which a product then packs.
 _ONLY_IN_TRAINING = {"conv_weight_grad", "max_pool_grad", "relu_grad"}
 _MAX_EXAMPLE = 1 << 24  # Elements. Positions within one example are summed as floats.
 
@@ -38,12 +40,22 @@ def choose_kernels(graph: Graph, rows: int) -> dict[str, Rule]:
     if not is_large and not any(convolutions.is_packed(node) and depthwise.is_depthwise(node) for node in nodes):
         return dict.fromkeys(_NATIVE, partial(convolutions.lower, rows=rows))
     pools = _TRAINING_POOLS if "max_pool_grad" in operations else {"max_pool": _pool_where_it_lies}
-    return dict.fromkeys(_NATIVE, partial(_choose, convolutions.batch_last_test(graph, rows, _overhead), rows)) | pools
+    choose = partial(_choose, convolutions.batch_last_test(graph, rows, _overhead), rows)
+    return dict.fromkeys(_NATIVE, choose) | pools | _MEETING_ACTIVATIONS
 
 
 def _overhead(node: Value, rows: int) -> float:
-    """Estimate what a native kernel costs beside its products. It unfolds in the cache, one example at a time."""
-    return (size_at(convolutions.patches(node, rows), rows) + convolutions.kernel_size(node, rows) * rows) * _IN_CACHE
+    """Estimate what a native kernel costs beside its products. It unfolds in the cache, one example at a time.
+
+    The estimate is low for patches that outgrow every cache, where the other layout's is low too.
+    """
+    patches = size_at(convolutions.patches(node, rows), rows)
+    cost = convolutions.kernel_size(node, rows) * rows * _IN_CACHE
+    if patches > _MAX_CACHED:
+        return cost + patches * _IN_CACHE
+    if node.op == "conv_weight_grad":
+        cost += sum(size_at(each.size, rows) for each in node.args) * convolutions.TRANSPOSE
+    return cost + patches * (_UNFOLDING if node.attrs["windows"][-1].stride == 1 else _UNFOLDING_BY_STRIDES)
 
 
 def _choose(is_batch_last: Callable[[Value], bool], rows: int, node: Value) -> Value | None:
@@ -54,6 +66,26 @@ def _choose(is_batch_last: Callable[[Value], bool], rows: int, node: Value) -> V
     # A kernel of one tap needs no patches, so it stays in the layout that it is given.
     is_product = taps(node.attrs["windows"]) == 1 and node.args[0].op == "permute"
     return (im2col.RULES if is_product else _NATIVE)[node.op](node)
+
+
+def _where_the_activation_lies(node: Value) -> Value | None:
+    """Bring a gradient that has its batch last to an activation that has not, and not the other way round.
+
+    Otherwise the gradient would keep its layout down a whole residual stream, and have each activation transposed.
+    """
+    grad, activation = node.args
+    is_pair = node.rank > 2 and node.is_batched and grad.shape == activation.shape
+    return node if is_pair and grad.op == "permute" and activation.op not in ("permute", "expand") else None
+
+
+def _relu_grad(node: Value) -> Value | None:
+    grad, output = node.args
+    masked = Value("mul", (grad, ir.cast(output > 0, "float32")), node.shape, node.dtype)
+    return _where_the_activation_lies(masked) or im2col.RULES[node.op](node)
+
+
+_MEETING_ACTIVATIONS: dict[str, Rule] = dict.fromkeys(("mul", "sub"), _where_the_activation_lies)
+_MEETING_ACTIVATIONS["relu_grad"] = _relu_grad
 
 
 def _conv(node: Value) -> Value | None:

@@ -67,6 +67,20 @@ def test_a_pool_among_large_convolutions_sends_a_tie_to_the_first_maximum(size, 
 
 
 @pytest.mark.slow
+def test_a_gradient_changes_its_layout_once_on_its_way_back_along_a_residual_stream():
+    def transposes(blocks):
+        torch.manual_seed(0)
+        bodies = (nn.Sequential(nn.Conv2d(2, 2, 3, padding=1), nn.BatchNorm2d(2)) for _ in range(blocks))
+        layers = (Lambda(lambda m, x: (x + m.body(x)).relu(), body=body) for body in bodies)
+        with native_kernels():
+            convolutions.batch_last_test.return_value = lambda node: node.attrs["windows"][0].stride == 2
+            model = nn.Sequential(*layers, nn.Conv2d(2, 2, 3, 2))
+            return operators(assert_trains_as_pytorch(model, normal(2, 5, 6), engines=["onnx"])).count("Transpose")
+
+    assert transposes(3) - transposes(2) == 3  # They are a kernel's gradient and its two arguments.
+
+
+@pytest.mark.slow
 def test_a_recurrent_weights_gradient_is_one_product():
     torch.manual_seed(0)
     model = Lambda(lambda m, x: m.rnn(x)[0][:, -1], rnn=nn.RNN(2, 3, batch_first=True))
