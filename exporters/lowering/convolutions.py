@@ -55,10 +55,14 @@ def _mark_rounding(graph: Graph) -> Graph:
 
 
 def _is_centred(node: Value, users: dict[Value, list[Value | None]]) -> bool:
-    """Whether a normalisation subtracts a mean from this result, perhaps after a bias is added."""
+    """Whether a normalisation subtracts a mean from this result, perhaps after a bias is added.
+
+    A stored mean may be 0, so it does not count if the normalisation is trained, which reads the difference twice.
+    """
     while len(users[node]) == 1 and (user := users[node][0]) and user.op in ("add", "reshape"):
         node = user
-    return any(user and user.op == "sub" and user.args[1].size < node.size for user in users[node])
+    differences = [user for user in users[node] if user and user.op == "sub" and user.args[1].size < node.size]
+    return any(len(users[node]) > 1 or len(users[each]) == 1 for each in differences)
 
 
 def _is_dense(grad: Value) -> bool:

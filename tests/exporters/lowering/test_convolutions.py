@@ -114,7 +114,9 @@ def test_a_blank_patch_gives_exactly_zero_unless_a_mean_is_taken(engine):
     """A ReLU is shut at 0, so rounding there would send a bias the gradient of an image's whole background."""
     (x, weight, _), (image, kernel, _), (y, *_), _ = passes((16, 16), (3, 3), padding=1, inputs=128, outputs=128)
     image[..., 6:] = 0
-    assert not run_graph(ir.Graph((x, weight), (y > 0, ir.total(y, range(4)))), engine, image, kernel)[0][..., 7:].any()
+    for each in y, y - ir.constant(np.zeros((1, 128, 1, 1))):  # A frozen BatchNorm's mean starts at 0.
+        is_open, _ = run_graph(ir.Graph((x, weight), (each > 0, ir.total(each, range(4)))), engine, image, kernel)
+        assert not is_open[..., 7:].any()
     centred = ir.Graph((x, weight), (y - ir.mean(y, [0, 2, 3]),))
     (marked,) = (node for node in convolutions.prepare(centred, 8).nodes() if node.op == "conv")
     tiling = convolutions._tiling(marked, 8)
