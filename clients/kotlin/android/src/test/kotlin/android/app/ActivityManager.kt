@@ -1,6 +1,9 @@
 package android.app
 
 class ActivityManager {
+    /** `Activity` names this, so the sample would not compile without it. */
+    class TaskDescription
+
     class MemoryInfo {
         @JvmField
         var availMem = 0L

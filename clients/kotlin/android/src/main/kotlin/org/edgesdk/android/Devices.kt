@@ -30,11 +30,8 @@ public fun Device.Companion.open(
                 """<provider android:name="$TELEMETRY_PROVIDER" tools:node="remove" /> to <application>""",
         )
     }
-    val app = context.applicationContext
-    return open(link, context.noBackupFilesDir.resolve("edge-sdk"), schema, options).apply {
-        freeMemory =
-            app::freeMemory
-    }
+    val device = open(link, context.noBackupFilesDir.resolve("edge-sdk"), schema, options)
+    return device.apply { freeMemory = context.applicationContext::freeMemory }
 }
 
 /** Returns what is available above the threshold at which the system begins to end background work. */

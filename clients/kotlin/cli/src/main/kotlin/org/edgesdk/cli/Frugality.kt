@@ -36,7 +36,8 @@ internal fun keepHeapSmall() {
         limit = maxOf(LEAST_HEAP_BYTES, runtime.totalMemory() * 3 / 2)
     }
 
-    runCatching { // Only HotSpot has these. They say how much room a collection leaves, in percent of the heap.
+    // Only HotSpot has these. They say how much room a collection leaves, in percent of the heap.
+    runCatching {
         val options = ManagementFactory.getPlatformMXBean(HotSpotDiagnosticMXBean::class.java)
         options.setVMOption("MinHeapFreeRatio", "20")
         options.setVMOption("MaxHeapFreeRatio", "50")
