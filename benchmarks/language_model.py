@@ -2,7 +2,7 @@
 
 It packages a job with the real command, has a real device train one round of it for a real host, and then times the
 step against PyTorch with PEFT in float32, both on one thread. SmolLM2-135M takes about three minutes, and the model
-of a billion parameters, whose weights are random, about twenty minutes and 12 GB.
+of a billion parameters, whose weights are random, about eight minutes and 8 GB before its step is timed.
 """
 
 import argparse

@@ -30,7 +30,7 @@ from device_runtime.interfaces import Batch
 
 MAX_SECONDS = 1800
 MAX_ROWS = 256
-"""The largest batch that is measured, unless the job has a budget of memory."""
+"""The largest batch in a self-test, and the largest that is measured unless the job has a budget of memory."""
 
 _TIMING_SECONDS = 0.25
 

@@ -47,6 +47,7 @@ from device_runtime.mapping import CHUNK_BYTES, release
 from device_runtime.tensors import Array, Tensors
 from exporters.eager import EagerModel
 from exporters.errors import CompileError, Uncompilable
+from host.measuring import MAX_ROWS
 from host.packager import spilling
 
 _UPDATE_TOLERANCE = 1e-2  # Relative. Among a million ReLUs a few always tip, and move a gradient by about 1e-3.
@@ -54,7 +55,6 @@ _OUTPUT_TOLERANCE = 2e-4
 _PERTURBATION = 2**-21  # Relative: a few times a program's rounding, so it tips any ReLU that a program may.
 _STEP_SIZE = 3e-3  # Relative to the weights: far above their rounding, and too small for training to turn chaotic.
 _PROBING_LR = 1e-3
-_MAX_ROWS = 256
 _MIDDLE_LENGTH = 37
 _TRIALS = 3
 _LARGE = 50_000_000
@@ -181,7 +181,7 @@ class ReferenceCheck:
     @cached_property
     def _cases(self) -> Sequence[Iterable[_ReferenceTrial]]:
         manifest, lr = self._draft.manifest, self.lr
-        shortest, longest = manifest.train.min_batch, min(manifest.train.max_batch, _MAX_ROWS)
+        shortest, longest = manifest.train.min_batch, min(manifest.train.max_batch, MAX_ROWS)
         middle = shortest if self._is_large and longest < 3 else min(3, longest)
         several = (min(5, longest), middle, shortest) * _repeats(self._draft)
         cases = [self._case(Trial(seed=0, lr=lr, rows=several))]
