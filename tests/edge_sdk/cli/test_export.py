@@ -103,7 +103,7 @@ def test_it_says_which_transforms_the_file_holds_and_which_an_app_must_apply(cli
     ("args", "words"),
     [
         ("run --format onxx -o a", "did you mean 'onnx'"),
-        ("run --format gguf -o a", "choose from executorch, keras, numpy, onnx, pytorch"),
+        ("run --format gguf -o a", "choose from executorch, keras, numpy, onnx, peft, pytorch"),
         ("run --format keras --int8 -o a.npz", "weights alone"),
         ("run --format keras -o data.npz", "not an earlier export"),
         ("run --format pytorch --int8 -o a.pt", "weights alone"),
