@@ -11,8 +11,8 @@ from tests.support.hosting import copies, hosting
 
 @pytest.mark.slow
 def test_the_job_chooses_unless_the_app_does_and_the_cores_are_the_limit(tmp_path, device_at, monkeypatch):
-    def load(program, threads):
-        session = onnx.OnnxSession(program, threads)
+    def load(program, threads, **options):
+        session = onnx.OnnxSession(program, threads, **options)
         used.add(session._session.get_session_options().intra_op_num_threads)
         return session
 

@@ -204,9 +204,8 @@ def test_devices_score_a_users_metric_and_one_that_lies_is_left_out(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"privacy": {"mode": "local", "clip_norm": 1, "epsilon": 8}}, "evaluation.devices cannot go with a privacy"),
+        ({"evaluation": {"timeout": 60}, "privacy": DP_SGD}, "the scores come with the updates"),
         ({"evaluation": {"devices": None, "timeout": 60}}, "evaluation.timeout cannot go with a job without"),
-        ({"evaluation": {"devices": None}, "privacy": DP_SGD}, "holdout can"),
         ({"evaluation": {"holdout": 0.9}}, "evaluation.holdout: should be less than or equal to 0.5"),
         ({"evaluation": {"holdout": True}}, "evaluation.holdout: should be a valid number"),
         ({"evaluation": {"devices": 0}}, "evaluation.devices: should be greater than 0"),

@@ -17,6 +17,7 @@ COHORT, CLIP = 8, 0.3
 
 class Described:
     weights = tuple(Weight(name=name, shape=shape, dtype="float32", kind="shared") for name, shape in SHAPES.items())
+    uploads = weights
 
 
 def server_for(mode, noise_multiplier=2.0):

@@ -28,7 +28,7 @@ def test_no_request_gets_a_5xx(tmp_path, monkeypatch, has_tokens):
         tokens = {"credential": credential, "link": peer.link.token, "admin": peer.admin_token}
         codes = fuzz_all(peer, real, tokens if has_tokens else {}, of_populations=False)
     if has_tokens:
-        never_ok = ("upload", "enrol", "revoke", "fetch_cue", "answer_stage")
+        never_ok = ("upload", "enrol", "revoke", "fetch_cue", "answer_stage", "fetch_patch")
         assert all("ok" in seen for name, seen in codes.items() if name not in never_ok), codes
         assert "bad_update" in codes["upload"]
         assert "incapable" in codes["enrol"]
