@@ -82,7 +82,7 @@ class EagerModel:
         step.set_mode(training=training)
         features = _as_inputs(batch.get_input(), step.network.features, device)
         given = TorchBatch(features, _as_inputs(batch.get_label(), step.labels, device))
-        draws = draws if step.allows_stand_ins else None
+        draws = draws if step.allows_stand_ins and self._may_draw(training) else None
         pads = step.allows_stand_ins and drops_out_between_layers(module)
         with (
             _keeping_data_out(step.unlisted, step.network.tensors() | tensors, given.tensors())
@@ -92,6 +92,13 @@ class EagerModel:
             recurrent_stand_ins(module, trims=step.trims_packed) if pads else nullcontext(),
         ):
             return step.score(tensors, given)
+
+    def _may_draw(self, training: bool) -> bool:
+        """Whether to watch for random operators, which slows every other. A compiled program shows if there are any."""
+        if not (self.manifest and self.manifest.engines):
+            return True
+        program = self.manifest.train if training else self.manifest.evaluate
+        return any(slot.role == "random" for stage in program.stages for slot in stage.inputs)
 
     def _slots(self, batch: Batch, training: bool) -> Iterator[tuple[int, ...]]:
         """Yield the shape of each slot in which a program takes random numbers for this batch."""
