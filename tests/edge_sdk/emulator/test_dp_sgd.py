@@ -45,3 +45,9 @@ def test_batch_norm_is_refused_with_the_reason(tmp_path):
     job = job_in(tmp_path, model={"build": "model.py:build", "args": {"norm": True}})
     with pytest.raises(EdgeError, match=r"job\.json: privacy\.mode dp_sgd cannot go with the BatchNorm1d"):
         emulate(job, tmp_path / "run")
+
+
+def test_a_holdout_by_time_is_refused_since_one_example_could_move_others(tmp_path):
+    job = job_in(tmp_path, evaluation={"holdout": 0.2, "holdout_by": "time", "time_column": "y"})
+    with pytest.raises(EdgeError, match="only an example's own content may decide"):
+        emulate(job, tmp_path / "run")
