@@ -83,6 +83,8 @@ def test_a_link_that_cannot_be_used_is_explained(browser, tmp_path):
         visitor.is_told("no job at this link")
         visitor.page.goto(current.replace("127.0.0.1", INSECURE_NAME))
         visitor.is_told("only over HTTPS")
+        # Without HTTPS, the browser also logs that it cannot isolate the page.
+        visitor.errors[:] = [each for each in visitor.errors if "Cross-Origin-Opener-Policy" not in each]
 
 
 @pytest.mark.extended
