@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from device_runtime.cells import DateFormat, category_key
-from device_runtime.schema import Schema
+from device_runtime.schema import Schema, is_absent
 
 DEFAULT_INPUT = "x"
 METADATA_KEY = "encoding"
@@ -29,17 +29,13 @@ PLACES = {"month": 13, "day": 32, "weekday": 8, "hour": 25}
 """How many places each part of a date has. The year is an amount: the decades since 2020."""
 
 
-def _is_absent(value: object) -> bool:
-    return value is None
-
-
 class NumberRule(Schema):
     """A number, which is filled, rounded to float32, clipped, put on a log scale and standardised, in that order."""
 
     type: Literal["number"] = "number"
     column: str
-    fill: float | None = Field(None, exclude_if=_is_absent)
-    clip: tuple[float, float] | None = Field(None, exclude_if=_is_absent)
+    fill: float | None = Field(None, exclude_if=is_absent)
+    clip: tuple[float, float] | None = Field(None, exclude_if=is_absent)
     log: bool = False
     mean: float = 0.0
     std: Annotated[float, Field(gt=0)] = 1.0

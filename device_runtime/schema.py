@@ -9,6 +9,11 @@ from pydantic_core import PydanticCustomError
 from device_runtime.errors import suggest
 
 
+def is_absent(value: object) -> bool:
+    """The `exclude_if` of a field that is left out of a document when it is None."""
+    return value is None
+
+
 def _not_a_switch(value: Any) -> Any:
     if isinstance(value, bool):  # YAML reads `yes` and `off` as booleans, which would pass for 1 and 0.
         raise ValueError(f"should be a number, not {str(value).lower()}")

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, model_validator
 
 from device_runtime.columns import Encoding
-from device_runtime.schema import Schema
+from device_runtime.schema import Schema, is_absent
 
 DType = Literal["float32", "int64", "bool"]
 NarrowDType = Literal["float16", "int16", "int8", "uint8"]
@@ -18,10 +18,6 @@ Shape = tuple[NonNegativeInt, ...]
 Ranges = Annotated[tuple[tuple[float, float], ...], Field(min_length=1)]
 
 
-def _is_absent(value: object) -> bool:
-    return value is None
-
-
 class Feature(Schema):
     """One input of the model as a device stores it: per example, and before any transform."""
 
@@ -29,19 +25,19 @@ class Feature(Schema):
     dtype: DType = "float32"
     columns: tuple[str, ...] | None = None
     """The columns of a table that are stacked, in this order, to make the feature."""
-    encoding: Encoding | None = Field(None, exclude_if=_is_absent)
+    encoding: Encoding | None = Field(None, exclude_if=is_absent)
     """The rules that make the feature from a record's raw columns, if the job has `data.columns`."""
     limit: PositiveInt | None = None
     """The size of the embedding that the feature indexes, if it does. Every value must be below this."""
-    trial_ranges: Ranges | None = Field(None, exclude_if=_is_absent)
+    trial_ranges: Ranges | None = Field(None, exclude_if=is_absent)
     """Where the self-test's values lie, for a model that cannot take the usual ones. The elements take them in turn."""
-    pad: int | float | None = Field(None, exclude_if=_is_absent)
+    pad: int | float | None = Field(None, exclude_if=is_absent)
     """What fills out a shorter example, if the feature is a sequence. The first axis of `shape` is then the longest."""
-    length: str | None = Field(None, exclude_if=_is_absent)
+    length: str | None = Field(None, exclude_if=is_absent)
     """The name of that axis's free length, which arrays of equal lengths share. Without one, a batch has all of it."""
-    length_of: str | None = Field(None, exclude_if=_is_absent)
+    length_of: str | None = Field(None, exclude_if=is_absent)
     """The sequence whose length in each example this feature is. The device makes the feature, and no data holds it."""
-    mask_of: str | None = Field(None, exclude_if=_is_absent)
+    mask_of: str | None = Field(None, exclude_if=is_absent)
     """The sequence whose real places this feature marks with 1, and its padding with 0. The device makes it too."""
 
     @model_validator(mode="after")
@@ -87,9 +83,9 @@ class Label(Schema):
     """The text of each class number, where labels are text."""
     columns: tuple[str, ...] | None = Field(None, exclude_if=lambda columns: columns is None)
     """The columns that are stacked, in this order, to make the label. By default it is stored under its own name."""
-    pad: int | float | None = Field(None, exclude_if=_is_absent)
+    pad: int | float | None = Field(None, exclude_if=is_absent)
     """What fills out a shorter example, if the label is a sequence. The first axis of `shape` is then the longest."""
-    length: str | None = Field(None, exclude_if=_is_absent)
+    length: str | None = Field(None, exclude_if=is_absent)
     """The name of that axis's free length, as a feature has."""
 
 
@@ -125,9 +121,9 @@ class Weight(Schema):
     """Whether each device keeps its own from task to task. It changes as its kind does, but is never sent."""
     by_row: bool = Field(False, exclude_if=lambda by_row: not by_row)
     """Whether it is an embedding table, of which only the rows that have changed need travel."""
-    stored_as: NarrowDType | Literal["int4"] | None = Field(None, exclude_if=_is_absent)
+    stored_as: NarrowDType | Literal["int4"] | None = Field(None, exclude_if=is_absent)
     """The type of a frozen tensor's codes, if the bundle holds those and not the tensor itself."""
-    group: PositiveInt | None = Field(None, exclude_if=_is_absent)
+    group: PositiveInt | None = Field(None, exclude_if=is_absent)
     """How many neighbours in a row share a scale, where floats are stored as integers."""
 
     @model_validator(mode="after")

@@ -18,7 +18,7 @@ from device_runtime.errors import BundleError
 from device_runtime.privacy.modes import AnyGuarantee
 from device_runtime.privacy.scores import SCORES, PrivateScores
 from device_runtime.privacy.secagg.encoding import FixedPoint
-from device_runtime.schema import Schema
+from device_runtime.schema import Schema, is_absent
 from device_runtime.specs import DType, Feature, Label, MetricSpec, NarrowDType, Weight
 
 FORMAT_VERSION = 2
@@ -67,7 +67,7 @@ class Slot(Schema):
     """Only a total may be `float64`, and only a weight narrow. No stage gets a `bool`, which some engines lack."""
     initial: float = 0.0
     """What a state input is filled with when a task starts. A random one takes fresh draws from [0, 1) every step."""
-    table: str | None = Field(None, exclude_if=lambda table: table is None)
+    table: str | None = Field(None, exclude_if=is_absent)
     """The weight of which this holds only the touched rows or, if it is an activation, the indices to look up."""
 
     @model_validator(mode="after")
@@ -207,9 +207,9 @@ class Manifest(Schema):
     weights: tuple[Weight, ...]
     train: Program
     evaluate: Program
-    split: SplitStep | None = Field(None, exclude_if=lambda split: split is None)
+    split: SplitStep | None = Field(None, exclude_if=is_absent)
     """The programs for DP-SGD. Only a compiled bundle for that mode has them."""
-    score: Program | None = Field(None, exclude_if=lambda score: score is None)
+    score: Program | None = Field(None, exclude_if=is_absent)
     """The program that turns a batch's evaluation into totals. Absent unless devices are asked to evaluate."""
     plan: Plan
     lr: float
@@ -218,30 +218,30 @@ class Manifest(Schema):
     """The types that a device must have to build the plan."""
     operators: dict[str, dict[str, tuple[str, ...]]] = {}
     """For each engine, by group, what its runtime must be built with."""
-    privacy: AnyGuarantee | None = Field(None, exclude_if=lambda privacy: privacy is None)
+    privacy: AnyGuarantee | None = Field(None, exclude_if=is_absent)
     """The guarantee of the job's `privacy` section, if it has one."""
     exact_buffers: bool = Field(False, exclude_if=lambda is_exact: not is_exact)
     """Whether buffers go unclipped and in full precision, which they do in a secure sum without noise."""
-    compression: Compression | None = Field(None, exclude_if=lambda compression: compression is None)
+    compression: Compression | None = Field(None, exclude_if=is_absent)
     """The job's `compression` section, if it has one."""
-    holdout: float | None = Field(None, ge=0, le=0.5, exclude_if=lambda holdout: holdout is None)
+    holdout: float | None = Field(None, ge=0, le=0.5, exclude_if=is_absent)
     """The share of its examples that a device keeps out of training. Absent unless devices evaluate or hold back."""
     holdout_by: Literal["row", "content", "time"] = Field("row", exclude_if=lambda rule: rule == "row")
     """What decides whether an example is held back. The first release's bundles say nothing, and so go by row."""
-    holdout_time: TimeColumn | None = Field(None, exclude_if=lambda column: column is None)
+    holdout_time: TimeColumn | None = Field(None, exclude_if=is_absent)
     """The column that a holdout by time goes by. Without one, it goes by when a store got each example."""
     metrics: tuple[MetricSpec, ...] = Field((), exclude_if=lambda metrics: not metrics)
     """What devices score beside `loss`, `accuracy` and the scalars. Absent unless they are asked to evaluate."""
-    private_scores: PrivateScores | None = Field(None, exclude_if=lambda terms: terms is None)
+    private_scores: PrivateScores | None = Field(None, exclude_if=is_absent)
     """How scores travel in each update, if devices are asked to evaluate under privacy."""
     summarised: bool = Field(False, exclude_if=lambda is_summarised: not is_summarised)
     """Whether `evaluate` gives a summary in place of its predictions, to save memory. Only metrics can read it."""
-    eligibility: Eligibility | None = Field(None, exclude_if=lambda eligibility: eligibility is None)
+    eligibility: Eligibility | None = Field(None, exclude_if=is_absent)
     """The job's `eligibility` section, if it has one."""
     device: DeviceSettings = Field(DeviceSettings(), exclude_if=lambda device: device == DeviceSettings())
     """The job's `device` section."""
-    memory: PositiveInt | None = Field(None, exclude_if=lambda memory: memory is None)
-    """The peak resident bytes of a device's process, if the packager measured them."""
+    memory: PositiveInt | None = Field(None, exclude_if=is_absent)
+    """The peak resident bytes of a device's process: measured if the job has a budget, or else a low estimate."""
     signer: str = ""
     """The Ed25519 public key, in hex."""
     files: dict[str, str] = {}

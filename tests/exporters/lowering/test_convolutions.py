@@ -123,12 +123,18 @@ def test_a_blank_patch_gives_exactly_zero_unless_a_mean_is_taken(engine):
     assert 9 < math.prod(spatial.kernels(tiling.reads)) <= 24
 
 
-@pytest.mark.slow
-def test_a_network_of_every_kind_of_block_trains_as_in_pytorch(monkeypatch):
-    torch.manual_seed(0)
+@pytest.fixture
+def tilings(monkeypatch):
+    """The operations that are lowered in tiles, which are chosen wherever they apply."""
     tilings, lower = [], winograd.lower
     monkeypatch.setattr(winograd, "lower", lambda node, tiling: tilings.append(node.op) or lower(node, tiling))
     monkeypatch.setattr(convolutions, "_cost_by_patches", lambda node, rows: math.inf)
+    return tilings
+
+
+@pytest.mark.slow
+def test_a_network_of_every_kind_of_block_trains_as_in_pytorch(tilings):
+    torch.manual_seed(0)
     excite = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(64, 64, 1), nn.Hardsigmoid())
     model = nn.Sequential(
         *(nn.Conv2d(2, 64, 1, bias=False), nn.BatchNorm2d(64), nn.ReLU6()),
@@ -141,12 +147,9 @@ def test_a_network_of_every_kind_of_block_trains_as_in_pytorch(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_gradient_of_zero_moves_no_weight_under_an_optimizer_that_ignores_scale(monkeypatch):
+def test_a_gradient_of_zero_moves_no_weight_under_an_optimizer_that_ignores_scale(tilings):
     """The packager would refuse the model otherwise. Only the gradient that comes from the BatchNorm has no zeros."""
     torch.manual_seed(0)
-    tilings, lower = [], winograd.lower
-    monkeypatch.setattr(winograd, "lower", lambda node, tiling: tilings.append(node.op) or lower(node, tiling))
-    monkeypatch.setattr(convolutions, "_cost_by_patches", lambda node, rows: math.inf)
     first, second, third = (nn.Conv2d(8, 8, 3, padding=1) for _ in range(3))
     layers = first, nn.ReLU(), second, nn.BatchNorm2d(8), nn.ReLU(), third, nn.ReLU(), nn.Flatten(), nn.Linear(32, 3)
     compile_model(nn.Sequential(*layers), (8, 2, 2), train_config(("Adagrad", {})))
